@@ -1,0 +1,3 @@
+from vaeclip.cli import main
+
+main()

@@ -1,0 +1,51 @@
+"""Which column of a table holds what."""
+
+import re
+from collections.abc import Iterable
+
+from vaeclip.errors import VaeclipError
+from vaeclip.settings import CorpusSettings
+
+# Best first. Names are compared without case, spaces or punctuation.
+USUAL_NAMES = {
+    "id": "id postid tweetid uid newsid itemid key",
+    "text": "text posttext tweettext fulltext caption captions content tweet message body cleantitle title headline "
+    "txt description sentence",
+    "image": "image images imagepath imagepaths imagefile imagefiles imagefilename imagename img imgpath jpg png webp "
+    "photo picture filename filepath imageid imageids imageurl imageurls imgurl topimg path file url",
+    "label": "label labels class veracity verdict target",
+    "split": "split subset partition",
+    "group": "group groupid",
+}
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def known_names(settings: CorpusSettings) -> set[str]:
+    """Every name that marks a row as the header."""
+    named = (getattr(settings, f"{role}_column") for role in USUAL_NAMES)
+    return {plain(name) for name in named if name} | set(" ".join(USUAL_NAMES.values()).split())
+
+
+def find_column(columns: Iterable[str], name: str) -> list[str]:
+    """The column called `name`, else those spelt like it."""
+    columns = list(columns)
+    return [name] if name in columns else [column for column in columns if plain(column) == plain(name)]
+
+
+def assign_roles(columns: list[str], settings: CorpusSettings, where: str) -> dict[str, str]:
+    """Role -> column, for the roles that the table fills."""
+    roles: dict[str, str] = {}
+    for role in USUAL_NAMES:
+        if named := getattr(settings, f"{role}_column"):
+            if not (found := find_column(columns, named)):
+                raise VaeclipError(f"{where} has no column {named!r} (--{role}-column). Its columns: {columns}.")
+            roles[role] = found[0]
+    for role, names in USUAL_NAMES.items():
+        free = [column for column in columns if column not in roles.values()]
+        found = next(filter(None, (find_column(free, name) for name in names.split())), [])
+        if found:
+            roles.setdefault(role, found[0])
+    return roles

@@ -1,0 +1,82 @@
+"""CSV and TSV as people and spreadsheets save them."""
+
+import csv
+import itertools
+import re
+from collections.abc import Iterator
+
+from vaeclip.corpus.rows import (
+    HEADER_SEARCH_ROWS,
+    Rows,
+    Source,
+    header_likeness,
+    header_names,
+    is_filler,
+    text_stream,
+)
+from vaeclip.errors import VaeclipError
+from vaeclip.settings import CorpusSettings
+
+MAX_CELL_CHARACTERS = 64 * 2**20
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+
+
+def read_delimited(source: Source, settings: CorpusSettings) -> Rows:
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    with text_stream(source.url, settings.encoding) as file:
+        head = list(itertools.islice(file, HEADER_SEARCH_ROWS))
+    if not "".join(head).strip():
+        raise VaeclipError(f"{source.url} is empty.")
+    if "\0" in head[0]:
+        raise VaeclipError(f"{source.url} is not plain text. If it is UTF-16, pass --encoding utf-16.")
+    candidates = [
+        (number, delimiter, next(csv.reader([line.lstrip("\ufeff")], delimiter=delimiter, skipinitialspace=True), []))
+        for number, line in enumerate(head)
+        for delimiter in ",\t;|"
+    ]
+    skip, delimiter, header = max(candidates, key=lambda candidate: header_likeness(candidate[2], settings))
+    columns = header_names(header, settings, source.url)
+
+    def records() -> Iterator[dict[str, str]]:
+        for line, cells in _cells(source.url, settings.encoding, skip, delimiter):
+            if is_filler(cells, header):
+                continue
+            if any(header[len(cells) :]) or any(cell.strip() for cell in cells[len(header) :]):
+                raise VaeclipError(
+                    f"{source.url}, line {line}: {len(cells)} cells where the header has {len(header)}. Put quotes "
+                    f"around cells that hold {delimiter!r} or a line break, and remove notes below the table."
+                )
+            yield dict(zip(columns, cells))
+
+    return Rows(columns, records())
+
+
+def _cells(url: str, encoding: str, skip: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header, each with its line number."""
+    line_a_row = delimiter == "\t" and _has_a_row_a_line(url, encoding, skip)
+    with text_stream(url, encoding) as file:
+        header, *_ = itertools.islice(file, skip, skip + 1)
+        if line_a_row:
+            for number, line in enumerate(file, skip + 2):
+                yield number, [_unquoted(cell) for cell in line.rstrip("\r\n").split("\t")]
+            return
+        reader = csv.reader(file, delimiter=delimiter, strict=True, skipinitialspace=f"{delimiter} " in header)
+        start = skip + 2
+        try:
+            for cells in reader:
+                yield start, cells
+                start = skip + 2 + reader.line_num
+        except csv.Error as error:
+            raise VaeclipError(
+                f'{url}, line {start}: {error}. Close the quoted cell, and write a quote inside it as "".'
+            ) from None
+
+
+def _has_a_row_a_line(url: str, encoding: str, skip: int) -> bool:
+    """Many TSV files quote nothing, so a post's own opening quote must not swallow the rows after it."""
+    with text_stream(url, encoding) as file:
+        return len({line.count("\t") for line in itertools.islice(file, skip, None) if line.strip()}) == 1
+
+
+def _unquoted(cell: str) -> str:
+    return quoted[1].replace('""', '"') if (quoted := _QUOTED.fullmatch(cell)) else cell

@@ -1,0 +1,109 @@
+"""Rows of any source, as posts."""
+
+import itertools
+import posixpath
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from vaeclip.corpus.columns import assign_roles, plain
+from vaeclip.corpus.images import ImageFinder, image_names
+from vaeclip.corpus.labels import class_name
+from vaeclip.corpus.rows import Located, Rows, Source, cell_text
+from vaeclip.corpus.sources import READERS
+from vaeclip.errors import VaeclipError, redact
+from vaeclip.settings import CorpusSettings
+
+POST = pa.schema(
+    {
+        "key": pa.string(),  # unique: the source's name and the row's number in it
+        "id": pa.string(),
+        "text": pa.string(),
+        "label": pa.string(),
+        "split": pa.string(),
+        "group": pa.string(),
+        "images": pa.list_(pa.string()),  # references to the images that were found
+        "image_stamps": pa.list_(pa.string()),
+        "missing_images": pa.list_(pa.string()),
+    }
+)
+# A carried column with one of these names gets the prefix `source_`.
+_RESERVED = {
+    *POST.names,
+    "status",
+    "image_embedding",
+    "text_embedding",
+    "image_hashes",
+    "image_phashes",
+    "text_hash",
+    "post",
+    "excerpt",
+    "side",
+    "image_bits",
+    "min_hashes",
+    "text_bits",
+}
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def open_source(source: Source, settings: CorpusSettings) -> tuple[Rows, dict[str, str]]:
+    """A source's rows, and the column of each role."""
+    rows = READERS[source.format](source, settings)
+    roles = assign_roles(rows.columns, settings, source.url)
+    if rows.in_file and not settings.image_column and roles.get("image") not in rows.in_file:
+        roles["image"] = rows.in_file[0]
+    return rows, roles
+
+
+def read_posts(source: Source, settings: CorpusSettings) -> tuple[list[str], Iterator[dict[str, Any]]]:
+    """The names of the carried columns, and the posts: the fields of `POST` and those columns, as text."""
+    rows, roles = open_source(source, settings)
+    if "text" not in roles and "image" not in roles:
+        raise VaeclipError(
+            f"{source.url} has no text or image column that I recognise among {rows.columns[:30]}. "
+            "Name them with --text-column and --image-column."
+        )
+    carried = {
+        column: f"source_{column}" if column.lower() in _RESERVED else column
+        for column in rows.columns
+        if column not in roles.values() and column not in rows.in_file
+    }
+    finder = ImageFinder(source.root, posixpath.dirname(source.name))
+
+    def post(number: int, row: dict[str, Any]) -> dict[str, Any]:
+        cells = {role: _text(row.get(column)) for role, column in roles.items() if role != "image"}
+        key = f"{source.name}:{number}"
+        split = cells.get("split")
+        if split and plain(split) not in _SPLITS:
+            raise VaeclipError(f"{source.url}, row {number}: the split {split!r} is not train, val, test or blank.")
+        names = image_names(row.get(roles.get("image", "")))
+        found = [name if isinstance(name, Located) else finder.find(_text(name) or "") for name in names]
+        return {
+            "key": key,
+            "id": cells.get("id") or key,
+            "text": cells.get("text"),
+            "label": class_name(cells.get("label"), roles.get("label", "")),
+            "split": split and _SPLITS[plain(split)],
+            "group": cells.get("group"),
+            "images": [image.reference for image in found if image],
+            "image_stamps": [image.stamp for image in found if image],
+            "missing_images": [redact(_text(name) or "") for name, image in zip(names, found) if not image],
+        } | {name: _text(row.get(column)) for column, name in carried.items()}
+
+    return list(carried.values()), itertools.starmap(post, enumerate(rows.records, 1))
+
+
+def _text(cell: Any) -> str | None:
+    return clean_text(cell_text(cell))
+
+
+def clean_text(text: str | None) -> str | None:
+    """Without outer blanks, Windows line ends, or the half emoji that cut-off JSON leaves. Blank becomes None."""
+    return _LONE_SURROGATE.sub("\ufffd", text).replace("\r\n", "\n").strip() or None if text else None

@@ -1,0 +1,102 @@
+"""What every reader returns, and the text streams and header rules that they share."""
+
+import datetime
+import io
+import json
+import math
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+from vaeclip import storage
+from vaeclip.corpus.columns import known_names, plain
+from vaeclip.errors import VaeclipError
+from vaeclip.settings import CorpusSettings
+
+HEADER_SEARCH_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Source:
+    """One file, or one folder of small files, that a single worker reads."""
+
+    root: str
+    name: str  # relative to root; a folder's ends in a slash
+    format: str
+    size: int = 0
+
+    @property
+    def url(self) -> str:
+        return f"{self.root}/{self.name}".rstrip("/")
+
+
+@dataclass(frozen=True)
+class Rows:
+    columns: list[str]
+    records: Iterable[dict[str, Any]]
+    in_file: tuple[str, ...] = ()  # columns whose cells are `Located` images
+
+
+@dataclass(frozen=True)
+class Located:
+    """An image that has been found: its reference (see `corpus.images`) and a stamp that changes with it."""
+
+    reference: str
+    stamp: str
+
+
+Reader = Callable[[Source, CorpusSettings], Rows]
+
+
+@contextmanager
+def text_stream(url: str, encoding: str, newline: str = "") -> Iterator[IO[str]]:
+    try:
+        with storage.stream(url, compression="infer") as file:
+            yield io.TextIOWrapper(file, encoding=encoding, newline=newline)  # type: ignore[type-var]
+    except UnicodeError as error:
+        raise VaeclipError(
+            f"{url} is not {encoding.removesuffix('-sig')} text ({error}). "
+            "Name its encoding with --encoding, such as utf-16, cp1252 or gb18030."
+        ) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise VaeclipError(f"Cannot read {url}: {error}") from None
+
+
+def cell_text(value: Any) -> str | None:
+    """A cell of any type as the text that a person would have typed."""
+    if value is None or isinstance(value, str):
+        return value
+    if isinstance(value, float):
+        return None if math.isnan(value) else str(int(value)) if value.is_integer() else repr(value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, datetime.date):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+
+
+def header_likeness(cells: Sequence[Any], settings: CorpusSettings) -> tuple[int, int]:
+    """Higher for the header than for a title above it or a row below it."""
+    names = {plain(str(cell)) for cell in cells} - {""}
+    known = len(names & known_names(settings))
+    return known, len(names) if known else 0
+
+
+def header_names(cells: Sequence[Any], settings: CorpusSettings, where: str) -> list[str]:
+    names: list[str] = []
+    for position, cell in enumerate(cells):
+        name = (cell_text(cell) or "").strip("\ufeff").strip()
+        repeated = plain(name) in map(plain, names)
+        if repeated and plain(name) in known_names(settings):
+            raise VaeclipError(f"{where} has two columns called {name!r}. Rename one.")
+        names.append(f"{name or 'column'}_{position + 1}" if repeated or not name else name)
+    return names
+
+
+def is_filler(cells: Sequence[Any], header: Sequence[Any]) -> bool:
+    """A blank row, or the header again where files were joined."""
+    return cells == header or not any(str(cell).strip() for cell in cells)

@@ -1,0 +1,75 @@
+"""Posts kept as files that share a stem (x.jpg, x.txt, x.json, x.cls), in a folder or a WebDataset tar."""
+
+import json
+import posixpath
+import tarfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from vaeclip import storage
+from vaeclip.corpus.images import is_image_name
+from vaeclip.corpus.json_tables import parse_json
+from vaeclip.corpus.rows import Located, Rows, Source
+from vaeclip.errors import VaeclipError
+from vaeclip.settings import CorpusSettings
+
+_SIDECARS = (".txt", ".json", ".cls")
+Member = tuple[str, str, Located | bytes]  # the post's id, the file's name, and its image or content
+
+
+def read_tar(source: Source, settings: CorpusSettings) -> Rows:
+    def members() -> Iterator[Member]:
+        stamp = storage.stamp(storage.info(source.url) or {"size": 0})
+        with storage.stream(source.url, compression="infer") as file, tarfile.open(fileobj=file, mode="r:") as tar:
+            for member in tar:
+                folder, name = posixpath.split(member.name.removeprefix("./"))
+                if not member.isfile() or name.startswith("."):
+                    continue
+                key = posixpath.join(folder, name.partition(".")[0])
+                if is_image_name(name):
+                    yield key, name, Located(f"{source.name}::bytes:{member.offset_data}:{member.size}", stamp)
+                elif name.lower().endswith(_SIDECARS) and (content := tar.extractfile(member)):
+                    yield key, name, content.read()
+            # tarfile takes a file cut between two members for a whole one.
+            file.seek(tar.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("it has no end marker")
+
+    try:
+        return _posts(members(), source, settings)
+    except (tarfile.TarError, EOFError) as error:
+        raise VaeclipError(f"{source.url} is damaged or cut short ({error}). Copy it again.") from None
+
+
+def read_sample_folder(source: Source, settings: CorpusSettings) -> Rows:
+    def members() -> Iterator[Member]:
+        _, files = next(storage.walk(source.url))
+        for name, entry in files.items():
+            key = source.name + posixpath.splitext(name)[0]
+            if is_image_name(name):
+                yield key, name, Located(source.name + name, storage.stamp(entry))
+            elif name.lower().endswith(_SIDECARS):
+                yield key, name, storage.read(f"{source.url}/{name}")
+
+    return _posts(members(), source, settings)
+
+
+def _posts(members: Iterable[Member], source: Source, settings: CorpusSettings) -> Rows:
+    posts: dict[str, dict[str, Any]] = {}
+    for key, name, content in members:
+        post = posts.setdefault(key, {"id": key, "image": []})
+        if isinstance(content, Located):
+            post["image"].append(content)
+            continue
+        try:
+            text = content.decode(settings.encoding)
+            fields = parse_json(text) if name.lower().endswith(".json") else None
+        except (UnicodeError, json.JSONDecodeError) as error:
+            raise VaeclipError(f"{source.url}: cannot read {name} ({error}). Check it, or pass --encoding.") from None
+        if isinstance(fields, dict):
+            posts[key] = fields | post | {"id": fields.get("id", key)}
+        elif fields is None:
+            post["text" if name.lower().endswith(".txt") else "label"] = text
+    # A file of statistics beside the samples, as img2dataset writes, is no post.
+    records = [post for post in posts.values() if post["image"] or "text" in post or "caption" in post]
+    return Rows(list(dict.fromkeys(column for post in records for column in post)), records, ("image",))

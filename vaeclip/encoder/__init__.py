@@ -1,0 +1,1 @@
+"""Posts to embeddings: decode, tokenise and run the backbone fast."""

@@ -1,0 +1,162 @@
+"""Both towers of a checkpoint, on the fastest path that this hardware runs faithfully."""
+
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch.nn.functional import normalize
+
+from vaeclip import storage
+from vaeclip.encoder.checkpoint import Checkpoint
+from vaeclip.encoder.pixels import Inputs, Preprocessor
+from vaeclip.encoder.windows import Windower
+from vaeclip.errors import VaeclipError
+
+# Cosine to fp32 that a reduced precision must keep on the probes: in the mean, and at worst.
+FIDELITY_MEAN, FIDELITY_WORST = 0.998, 0.99
+# Batches are padded to these sizes. On a CPU they keep a layer's activations within one core's cache.
+_BATCH = {"cpu": {"image": 2, "text": 8}, "cuda": {"image": 128, "text": 256}}
+_PROBE_PHOTOS = ("astronaut", "coffee", "chelsea", "rocket")
+_PROBE_TEXTS = [
+    "BREAKING: shark seen swimming on a flooded highway!!! #storm http://t.co/a1B2c3",
+    "A brown dog runs across a snowy field.",
+    "今天上午，市政府召开新闻发布会，介绍了地铁新线路的建设进展。",
+    "La imagen muestra una protesta frente al parlamento en 2019.",
+]
+
+
+def load_model(checkpoint: Checkpoint) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModel.from_pretrained(checkpoint.folder, dtype=torch.float32).eval()
+
+
+def features(model: Any, preprocessor: Preprocessor, batch: Inputs) -> torch.Tensor:
+    """[B, width] unit vectors, from the tower that the batch is for."""
+    if "input_ids" in batch:
+        pooled = model.get_text_features(**batch).pooler_output
+    else:
+        pixels = preprocessor.normalise(batch["pixel_values"]).to(next(model.vision_model.parameters()).dtype)
+        pooled = model.get_image_features(**batch | {"pixel_values": pixels}).pooler_output
+    return normalize(pooled.float(), dim=-1)
+
+
+def stack(items: list[Inputs]) -> Inputs:
+    return {name: torch.stack([item[name] for item in items]) for name in items[0]}
+
+
+def cpu_precisions(cpu: dict[str, Any]) -> list[str]:
+    """What a CPU runs fast, fastest first. Without dot-product instructions, int8 sums saturate."""
+    int8 = any(cpu.get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
+    bf16 = any(cpu.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return ["int8"] * int8 + ["bf16"] * bf16 + ["fp32"]
+
+
+class Backbone:
+    def __init__(self, checkpoint: Checkpoint, precision: str = "auto", device: str = "cpu", threads: int = 1) -> None:
+        self.checkpoint, self.device, self.threads = checkpoint, device, threads
+        self.reference = load_model(checkpoint)
+        self.preprocessor, self.windower = Preprocessor(checkpoint), Windower(checkpoint)
+        # On a GPU, one thread stacks and copies the next batch while the other's runs.
+        self.pool = ThreadPoolExecutor(
+            threads if device == "cpu" else 2, initializer=torch.set_num_threads, initargs=(1,)
+        )
+        self.gpu_lock = threading.Lock()
+        possible = ["fp16", "bf16", "fp32"] if device == "cuda" else cpu_precisions(dict(torch.cpu.get_capabilities()))
+        if precision not in ("auto", *possible):
+            raise VaeclipError(f"This {device} cannot run --precision {precision}. Choose auto or one of {possible}.")
+        self.precision = self._choose(possible) if precision == "auto" else self._use(precision)
+
+    def __call__(self, items: list[Inputs]) -> np.ndarray:
+        """[N, width] unit vectors for preprocessed images, or for windows of text."""
+        if not items:
+            return np.zeros((0, self.checkpoint.width), dtype=np.float32)
+        size = _BATCH[self.device]["text" if "input_ids" in items[0] else "image"]
+        padded = items + [items[-1]] * (-len(items) % size)
+        vectors = np.concatenate(
+            list(self.pool.map(self._run, (padded[at : at + size] for at in range(0, len(padded), size))))
+        )
+        if not np.isfinite(vectors).all():
+            raise FloatingPointError("The encoder gave values that are not finite. Try --precision fp32.")
+        return vectors[: len(items)]
+
+    @torch.inference_mode()
+    def _run(self, items: list[Inputs]) -> np.ndarray:
+        batch = stack(items)
+        if self.device == "cpu":
+            return features(self.model, self.preprocessor, batch).numpy()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            batch = {name: values.pin_memory().to("cuda", non_blocking=True) for name, values in batch.items()}
+            with self.gpu_lock:
+                vectors = features(self.model, self.preprocessor, batch)
+            return vectors.cpu().numpy()
+
+    def _choose(self, possible: list[str]) -> str:
+        """The first precision that is faithful on the probes. The answer is kept for these weights and hardware."""
+        if self.device == "cpu":
+            from vaeclip.encoder.fused import graph_version
+
+            hardware = graph_version()
+        else:
+            hardware = torch.cuda.get_device_name()
+        memo = storage.cache_folder("precision") / storage.digest(self.checkpoint.weights, hardware, torch.__version__)
+        if memo.exists():
+            return self._use(memo.read_text())
+        import skimage.data
+
+        images = [self.preprocessor(Image.fromarray(getattr(skimage.data, name)())).inputs for name in _PROBE_PHOTOS]
+        texts = [windows[0][0] for windows in self.windower(_PROBE_TEXTS)]
+        with torch.inference_mode():
+            exact = [features(self.reference, self.preprocessor, stack(items)).numpy() for items in (images, texts)]
+        for precision in possible:
+            self._use(precision)
+            try:
+                cosines = [(self(items) * wanted).sum(1) for items, wanted in zip((images, texts), exact)]
+            except FloatingPointError:
+                continue
+            if all(cosine.mean() >= FIDELITY_MEAN and cosine.min() >= FIDELITY_WORST for cosine in cosines):
+                break
+        storage.write(str(memo), precision.encode())
+        return precision
+
+    def _use(self, precision: str) -> str:
+        self.model = self._on_cpu(precision) if self.device == "cpu" else self._on_gpu(precision)
+        return precision
+
+    def _on_cpu(self, precision: str) -> Any:
+        from vaeclip.encoder.fused import FusedBlocks, ProbeAttention
+        from vaeclip.encoder.graph import ACTIVATIONS
+
+        # A second set of modules over the same memory-mapped weights.
+        shared = {id(tensor): tensor for tensor in (*self.reference.parameters(), *self.reference.buffers())}
+        model, family = copy.deepcopy(self.reference, shared), self.checkpoint.family
+        towers = {}  # tower: its module, its tokens, and the only token that it pools
+        if family != "siglip2":  # NaFlex masks its padding patches
+            patches = model.vision_model.embeddings.num_positions
+            towers["image"] = (model.vision_model, patches, None if family == "siglip" else 0)
+        if family != "chinese_clip":  # a BERT, which normalises after each block
+            length = self.windower.length
+            towers["text"] = (model.text_model, length, None if family == "clip" else length - 1)
+        for name, (tower, tokens, pooled) in towers.items():
+            if tower.encoder.config.hidden_act in ACTIVATIONS:
+                shape, causal = (_BATCH["cpu"][name], tokens), (family, name) == ("clip", "text")
+                weights = f"{self.checkpoint.weights}/{name}"
+                tower.encoder = FusedBlocks(tower.encoder, weights, shape, precision, self.threads, causal, pooled)
+        if family == "siglip":
+            model.vision_model.head.attention = ProbeAttention(model.vision_model.head)
+        return model
+
+    def _on_gpu(self, precision: str) -> Any:
+        dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[precision]
+        model = copy.deepcopy(self.reference).to("cuda", dtype)
+        # Where Triton finds no C compiler, the blocks run uncompiled.
+        torch._dynamo.config.suppress_errors = True
+        for tower in (model.vision_model, model.text_model):
+            for block in getattr(tower.encoder, "layers", ()):
+                block.compile(dynamic=False)
+        return model

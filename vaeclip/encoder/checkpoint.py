@@ -1,0 +1,116 @@
+"""Find an encoder's files and tell its weights from any others, without importing torch."""
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from vaeclip import storage
+from vaeclip.errors import VaeclipError, redact
+
+FAMILIES = ("clip", "chinese_clip", "siglip", "siglip2")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SMALL_FILES = ["*.json", "*.txt", "*.model"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # a hub name, an absolute folder or a URL
+    folder: Path
+    weights: str  # SHA-256 over the weight files
+    config: dict[str, Any]
+
+    @property
+    def family(self) -> str:
+        return self.config["model_type"]
+
+    @property
+    def width(self) -> int:
+        # The fallbacks are transformers' own, which checkpoints leave out of their files.
+        if self.family.startswith("siglip"):
+            return self.config.get("vision_config", {}).get("hidden_size", 768)
+        return self.config.get("projection_dim", 512)
+
+    def preprocessing(self) -> dict[str, Any]:
+        for name in ("preprocessor_config.json", "processor_config.json"):
+            if (path := self.folder / name).exists():
+                config = json.loads(path.read_bytes())
+                return config.get("image_processor", config)
+        raise VaeclipError(f"The encoder {self.name} has no preprocessor_config.json. Save its processor beside it.")
+
+    def describe(self) -> dict[str, Any]:
+        return {"name": redact(self.name), "weights": self.weights, "family": self.family, "width": self.width}
+
+
+def find_checkpoint(name: str, weights: str | None = None) -> Checkpoint:
+    """Download an encoder if need be. With `weights`, refuse one whose weights are any others."""
+    if not storage.is_local(name):
+        folder = _copy(name)
+    elif os.path.isdir(storage.absolute(name)):
+        name = storage.absolute(name)
+        folder = Path(name)
+    elif _HUB_NAME.fullmatch(name):
+        folder = _download(name)
+    else:
+        raise VaeclipError(f"The encoder {name} is neither a folder nor a hub name. Point --encoder at one.")
+    if not (folder / "config.json").exists() or not _weight_files(folder):
+        raise VaeclipError(f"The encoder {name} is not a transformers checkpoint: it lacks config.json or weights.")
+    config = json.loads((folder / "config.json").read_bytes())
+    if config.get("model_type") not in FAMILIES:
+        raise VaeclipError(f"The encoder {name} is of type {config.get('model_type')!r}, not one of {FAMILIES}.")
+    checkpoint = Checkpoint(name, folder, _fingerprint(_weight_files(folder)), config)
+    if weights not in (None, checkpoint.weights):
+        raise VaeclipError(
+            f"The encoder {name} has other weights than the ones that this model or store was made with."
+        )
+    return checkpoint
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+
+
+def _fingerprint(files: list[Path]) -> str:
+    memo = storage.cache_folder("weights") / storage.digest(
+        [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns, file.stat().st_ctime_ns) for file in files]
+    )
+    if not memo.exists():
+        total = hashlib.sha256()
+        for file in files:
+            with file.open("rb") as content:
+                total.update(hashlib.file_digest(content, "sha256").digest())
+        storage.write(str(memo), total.hexdigest().encode())
+    return memo.read_text()
+
+
+def _download(name: str) -> Path:
+    """A hub model is fetched once. After that the hub is not contacted."""
+    from huggingface_hub import snapshot_download
+
+    memo = storage.cache_folder("hub") / storage.digest(name)
+    if memo.exists() and _weight_files(folder := Path(memo.read_text())):
+        return folder
+    try:
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            folder = Path(snapshot_download(name, allow_patterns=[*_SMALL_FILES, weights]))
+            if _weight_files(folder):
+                break
+    except Exception as error:  # the hub client raises its own errors and those of its HTTP library
+        raise VaeclipError(f"The encoder {name} is no folder here, and the hub did not give it: {error}") from None
+    storage.write(str(memo), str(folder).encode())
+    return folder
+
+
+def _copy(url: str) -> Path:
+    files = {name: storage.stamp(entry) for name, entry in storage.visible(url).items() if entry["type"] == "file"}
+    folder = storage.cache_folder(f"encoders/{storage.digest(redact(url), files)}")
+    with FileLock(f"{folder}.lock"):
+        for name in files:
+            if not (folder / name).exists():
+                storage.write(str(folder / name), storage.read(f"{url}/{name}"))
+    return folder

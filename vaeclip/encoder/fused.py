@@ -1,0 +1,81 @@
+"""Stand-ins for the slow parts of a transformers tower on a CPU."""
+
+import hashlib
+import threading
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+import torch
+from filelock import FileLock
+from torch import nn
+from transformers.modeling_outputs import BaseModelOutput
+
+from vaeclip import storage
+from vaeclip.encoder import graph
+
+
+def graph_version() -> str:
+    """Changes with anything but the weights that a compiled graph depends on."""
+    source = hashlib.sha256(Path(graph.__file__).read_bytes()).hexdigest()
+    return storage.digest(source, ov.__version__, sorted(torch.cpu.get_capabilities().items()))
+
+
+class FusedBlocks(nn.Module):
+    """Replaces a tower's `encoder`. Each calling thread runs on one core, and all share the weights."""
+
+    def __init__(
+        self,
+        blocks: Any,
+        weights: str,
+        shape: tuple[int, int],
+        precision: str,
+        threads: int,
+        causal: bool,
+        pooled: int | None,
+    ) -> None:
+        super().__init__()
+        cpu = torch.cpu.get_capabilities()
+        reduced = precision != "fp32" and (cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
+        options = {
+            "NUM_STREAMS": threads,
+            "INFERENCE_NUM_THREADS": threads,
+            "INFERENCE_PRECISION_HINT": "bf16" if reduced else "f32",
+            "ENABLE_CPU_PINNING": False,  # several actors may share a machine
+            "ENABLE_HYPER_THREADING": True,
+        }
+        key = storage.digest(weights, shape, precision, causal, pooled, threads, graph_version())
+        path = storage.cache_folder("compiled") / f"{key}.blob"
+        core = ov.Core()
+        with FileLock(f"{path}.lock"):
+            if path.exists():
+                self.compiled = core.import_model(path.read_bytes(), "CPU", options)
+            else:
+                model = graph.block_graph(blocks.layers, blocks.config, shape, precision == "int8", causal, pooled)
+                self.compiled = core.compile_model(model, "CPU", options)
+                storage.write(str(path), self.compiled.export_model().getbuffer())
+        self.local = threading.local()
+
+    def forward(self, inputs_embeds: torch.Tensor, **_: Any) -> BaseModelOutput:
+        if not hasattr(self.local, "request"):
+            self.local.request = self.compiled.create_infer_request()
+        hidden = self.local.request.infer(inputs_embeds.contiguous().numpy(), share_inputs=True)[0]
+        return BaseModelOutput(last_hidden_state=torch.from_numpy(hidden))
+
+
+class ProbeAttention(nn.Module):
+    """SigLIP pools with one learned query. So project that query and the pooled result, and not every token."""
+
+    def __init__(self, head: Any) -> None:
+        super().__init__()
+        attention, heads = head.attention, head.attention.num_heads
+        wq, wk, wv = attention.in_proj_weight.detach().chunk(3)
+        bq, _, self.value_bias = attention.in_proj_bias.detach().chunk(3)  # the key's bias cancels in the softmax
+        query = (wq @ head.probe.detach().flatten() + bq).view(heads, -1)
+        self.keys = torch.einsum("hs,hsd->hd", query, wk.view(heads, query.shape[1], -1)) * query.shape[1] ** -0.5
+        self.values = wv.view(heads, query.shape[1], -1)
+        self.out = attention.out_proj
+
+    def forward(self, probe: torch.Tensor, tokens: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor]:
+        pooled = (self.keys @ tokens.mT).softmax(-1) @ tokens  # [B, heads, width]
+        return (self.out(torch.einsum("bhd,hsd->bhs", pooled, self.values).flatten(1) + self.value_bias)[:, None],)

@@ -1,0 +1,73 @@
+"""One staged shard to one part of the store."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from vaeclip import storage
+from vaeclip.corpus.images import fetch
+from vaeclip.encoder.backbone import Backbone
+from vaeclip.encoder.checkpoint import find_checkpoint
+from vaeclip.encoder.cues import CUES, CUES_FILE
+from vaeclip.encoder.pixels import Preprocessor
+from vaeclip.encoder.posts import MAX_IMAGES_A_POST, Content, PostEncoder, decode_all
+from vaeclip.store.parts import EMBEDDINGS, HASHES, read_part, summarise, write_part
+from vaeclip.store.plan import Task, read_staged
+
+
+@dataclass(frozen=True)
+class DecodedShard:
+    task: Task
+    posts: pa.Table
+    contents: list[Content]
+
+
+class ShardDecoder:
+    def __init__(self, encoder: str, weights: str, threads: int) -> None:
+        self.preprocessor, self.threads = Preprocessor(find_checkpoint(encoder, weights)), threads
+
+    def __call__(self, task: Task) -> DecodedShard:
+        posts = read_staged(task)
+        found = posts["images"].to_pylist()
+        wanted = (reference for references in found for reference in references[:MAX_IMAGES_A_POST])
+        decoded = decode_all(self.preprocessor, fetch(task.root, wanted), self.threads)
+        contents = [
+            Content.of(
+                text, [decoded.get(name, "too_many_images") for name in names] + ["image_missing"] * len(missing)
+            )
+            for text, names, missing in zip(posts["text"].to_pylist(), found, posts["missing_images"].to_pylist())
+        ]
+        return DecodedShard(task, posts, contents)
+
+
+class ShardEncoder:
+    """Takes a decoded shard, or decodes one itself."""
+
+    def __init__(self, encoder: str, weights: str, precision: str, device: str, threads: int) -> None:
+        self.decode = ShardDecoder(encoder, weights, threads)
+        self.encode = PostEncoder(Backbone(find_checkpoint(encoder, weights), precision, device, threads))
+
+    def __call__(self, given: Task | DecodedShard) -> dict[str, Any]:
+        shard = self.decode(given) if isinstance(given, Task) else given
+        task, posts = shard.task, shard.posts
+        for part in task.retired:
+            self.encode.remember(read_part(f"{task.store}/{part}", EMBEDDINGS + HASHES))
+        if not storage.info(f"{task.store}/{CUES_FILE}"):
+            self._write_cues(task.store)
+        columns = {
+            name: posts[name] for name in ("id", "text", "label", "split", "group", "key", "images", "missing_images")
+        }
+        columns |= self.encode(shard.contents)
+        for name in task.carried:
+            columns[name] = posts[name] if name in posts.column_names else pa.nulls(len(posts), pa.string())
+        part = pa.table(columns, metadata={"precision": self.encode.backbone.precision})
+        write_part(f"{task.store}/{task.part}", part)
+        return summarise(task.part, part)
+
+    def _write_cues(self, store: str) -> None:
+        def embedded(phrases: list[str]) -> dict[str, list[float]]:
+            vectors = self.encode([Content.of(phrase, []) for phrase in phrases])["text_embedding"]
+            return dict(zip(phrases, vectors.cast(pa.list_(pa.float32())).to_pylist()))
+
+        storage.write_json(f"{store}/{CUES_FILE}", {kind: embedded(phrases) for kind, phrases in CUES.items()})

@@ -1,0 +1,46 @@
+"""Texts to windows of tokens, in the form that each family was trained on."""
+
+import threading
+
+import torch
+from transformers import AutoTokenizer
+
+from vaeclip.encoder.checkpoint import Checkpoint
+from vaeclip.encoder.pixels import Inputs
+
+# Chinese-CLIP's BERT has 512 positions, but it was trained on 52.
+_CHINESE_CLIP_TOKENS = 52
+
+
+class Windower:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+        self.lock = threading.Lock()
+        # SigLIP saw lower-cased text, padded to full length, with no mask. Its tokenizers do not all know that.
+        self.siglip = checkpoint.family.startswith("siglip")
+        positions = checkpoint.config.get("text_config", {}).get("max_position_embeddings", 64 if self.siglip else 77)
+        self.length = min(positions, _CHINESE_CLIP_TOKENS) if checkpoint.family == "chinese_clip" else positions
+        self.masked = checkpoint.family == "chinese_clip"  # CLIP's causal attention never sees its padding
+        bare = self.tokenizer("a", add_special_tokens=False)["input_ids"]
+        framed = self.tokenizer("a")["input_ids"]
+        start = next(at for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
+        self.prefix, self.suffix = framed[:start], framed[start + len(bare) :]
+
+    def __call__(self, texts: list[str]) -> list[list[tuple[Inputs, int]]]:
+        """For each text, its windows and the number of the text's own tokens in each."""
+        if not texts:
+            return []
+        with self.lock:
+            encoded = self.tokenizer([t.lower() if self.siglip else t for t in texts], add_special_tokens=False)
+        room = self.length - len(self.prefix) - len(self.suffix)
+        return [
+            [self._window(ids[start : start + room]) for start in range(0, len(ids) or 1, room)]
+            for ids in encoded["input_ids"]
+        ]
+
+    def _window(self, ids: list[int]) -> tuple[Inputs, int]:
+        framed = self.prefix + ids + self.suffix
+        inputs = {"input_ids": torch.tensor(framed + [self.tokenizer.pad_token_id] * (self.length - len(framed)))}
+        if self.masked:
+            inputs["attention_mask"] = (torch.arange(self.length) < len(framed)).long()
+        return inputs, len(ids) or 1

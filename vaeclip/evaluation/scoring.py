@@ -1,0 +1,35 @@
+"""Parts of a store to parts of scores."""
+
+from typing import Any
+
+import pyarrow.compute as pc
+
+from vaeclip.detector import NEEDS, Detector
+from vaeclip.grouping.fingerprints import identity
+from vaeclip.settings import VerdictSettings
+from vaeclip.store.parts import read_part, summarise_scores, write_part
+
+
+class PartScorer:
+    def __init__(self, store: str, model: str, out: str, verdict: VerdictSettings) -> None:
+        self.store, self.out, self.verdict = store, out, verdict
+        self.detector = Detector.load(model)
+        known = read_part(f"{model}/posts.parquet", ["key", "post", "side"])
+        self.known, self.sides = identity(known).combine_chunks(), known["side"]
+        self.known_sources = set(pc.unique(pc.replace_substring_regex(known["key"], r":\d+$", "")).to_pylist())
+
+    def __call__(self, parts: list[tuple[str, str]]) -> list[dict[str, Any]]:
+        return [self._score(source, target) for source, target in parts]
+
+    def _score(self, source: str, target: str) -> dict[str, Any]:
+        posts = read_part(f"{self.store}/{source}", ["id", "key", "split", "text_hash", "image_hashes", *NEEDS])
+        split = posts["split"]
+        if posts["key"][0].as_py().rpartition(":")[0] in self.known_sources:
+            # The side that a post had in training, which may have been drawn. The part is what gets hashed.
+            ours = identity(posts).combine_chunks()
+            shared = pc.is_in(self.known, ours)
+            split = pc.coalesce(self.sides.filter(shared).take(pc.index_in(ours, self.known.filter(shared))), split)
+        scores = self.detector.score(posts, self.verdict).add_column(0, "id", posts["id"])
+        scores = scores.append_column("split", split).append_column("key", posts["key"])
+        write_part(f"{self.out}/{target}", scores)
+        return summarise_scores(target, scores)

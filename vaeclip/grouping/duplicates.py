@@ -1,0 +1,122 @@
+"""Links between copies and near-copies of posts, and the groups that they form."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from vaeclip.grouping.fingerprints import MIN_HASHES, as_matrix, codes
+from vaeclip.grouping.neighbours import SIGN_BITS, nearest_codes
+
+IMAGE_RADIUS = 0.125  # share of sign bits; a cosine of about .92
+TEXT_OVERLAP = 0.5
+PHASH_RADIUS = 4
+LARGEST_SHARE = 0.15  # near-copies alone never grow a group past this share of the posts, or 50 posts
+Links = np.ndarray  # [L, 2] positions of posts
+
+
+def same_value(column: pa.ChunkedArray) -> Links:
+    """Links each post to the first one with the same value, or with a shared item of a list."""
+    rows = np.arange(len(column))
+    if pa.types.is_list(column.type):
+        rows, column = pc.list_parent_indices(column).to_numpy(), pc.list_flatten(column)
+    values = codes(column)
+    rows, values = rows[values >= 0], values[values >= 0]
+    return _links(rows, rows[np.unique(values, return_index=True)[1]][values])
+
+
+def near_images(prints: pa.Table) -> Links:
+    """Closest first. Embeddings survive cropping; perceptual hashes reach each image of a post that has several."""
+    rows, bits = as_matrix(prints["image_bits"])
+    if len(rows) < 2:
+        return _links(rows, rows)
+    identical = same_value(prints["image_bits"])
+    distinct = _distinct(bits)
+    rows, bits = rows[distinct], bits[distinct]
+    # An encoder may crowd all of a corpus's images together, so the radius also follows their typical distance.
+    others = np.random.default_rng(0).integers(len(bits), size=(2, 1000))
+    typical = np.quantile(np.bitwise_count(bits[others[0]] ^ bits[others[1]]).sum(1), 0.75)
+    radius = min(IMAGE_RADIUS * SIGN_BITS, 0.45 * typical) if len(bits) > 20 else IMAGE_RADIUS * SIGN_BITS
+    owners = pc.list_parent_indices(prints["image_phashes"]).to_numpy()
+    hashes = pc.list_flatten(prints["image_phashes"]).to_numpy().view(np.uint8).reshape(-1, 8)
+    several = pc.list_value_length(prints["image_phashes"]).to_numpy()[owners] > 1
+    distinct = _distinct(hashes)
+    by_hash = _within(owners[several], hashes[several], owners[distinct], hashes[distinct], PHASH_RADIUS)
+    return np.concatenate([identical, by_hash, _within(rows, bits, rows, bits, radius)])
+
+
+def near_texts(prints: pa.Table) -> Links:
+    """Closest first. Texts that agree on a band of min-hashes are compared with their neighbours in that bucket."""
+    rows, signatures = as_matrix(prints["min_hashes"], np.uint16)
+    found, overlaps = np.zeros(0, dtype=np.int64), np.zeros(0)
+    for band in signatures.view(np.uint32).T:
+        order = np.argsort(band, kind="stable")
+        together = np.flatnonzero(band[order[1:]] == band[order[:-1]])
+        first, second = order[together], order[together + 1]
+        overlap = np.count_nonzero(signatures[first] == signatures[second], axis=1) / MIN_HASHES
+        pairs = np.concatenate([found, (first * len(rows) + second)[overlap >= TEXT_OVERLAP]])
+        found, kept = np.unique(pairs, return_index=True)
+        overlaps = np.concatenate([overlaps, overlap[overlap >= TEXT_OVERLAP]])[kept]
+    first, second = np.divmod(found[np.argsort(-overlaps, kind="stable")], max(len(rows), 1))
+    return _links(rows[first], rows[second])
+
+
+def components(n: int, links: Iterable[Links]) -> np.ndarray:
+    first, second = np.concatenate(list(links)).T
+    return connected_components(coo_array((np.ones(len(first), bool), (first, second)), (n, n)), directed=False)[
+        1
+    ].astype(np.int64)
+
+
+def duplicate_groups(prints: pa.Table, given: pa.ChunkedArray | None = None) -> np.ndarray:
+    """A group number for each post. Posts with the same image, text or `given` value always share one."""
+    certain = [same_value(prints["image_hashes"]), same_value(prints["text_hash"])]
+    cores = components(len(prints), certain + ([] if given is None else [same_value(given)]))
+    near = cores[np.concatenate([same_value(prints["missing_images"]), near_images(prints), near_texts(prints)])]
+    sizes = np.bincount(cores)
+    groups = components(len(sizes), [near])
+    limit = max(50, LARGEST_SHARE * len(prints))
+    # Where links would chain past the limit, take them again one by one and leave out those that do.
+    chained = np.bincount(groups, sizes)[groups] > limit
+    sets = DisjointSet(np.flatnonzero(chained).tolist())
+    for first, second in near[chained[near[:, 0]] & (near[:, 0] != near[:, 1])].tolist():
+        joined = sizes[sets[first]] + sizes[sets[second]]
+        if joined <= limit and sets.merge(first, second):
+            sizes[sets[first]] = joined
+    groups[chained] = [len(sizes) + sets[core] for core in sets]
+    return codes(pa.chunked_array([groups[cores]]))
+
+
+def near_copies(prints: pa.Table, reference: pa.Table) -> dict[str, np.ndarray]:
+    """Which posts have a copy or near-copy of their image, and of their text, among the reference posts."""
+    both = pa.concat_tables([reference.select(prints.column_names), prints])
+    found = {}
+    for side, exact, near in (("image", "image_hashes", near_images), ("text", "text_hash", near_texts)):
+        same = components(len(both), [same_value(both[exact])])
+        known = np.zeros(len(both), dtype=bool)
+        known[same[: len(reference)]] = True
+        links = same[near(both)]
+        known[links[known[links].any(axis=1)]] = True
+        found[side] = known[same[len(reference) :]]
+    return found
+
+
+def _within(rows: np.ndarray, bits: np.ndarray, base_rows: np.ndarray, base_bits: np.ndarray, radius: float) -> Links:
+    if not len(rows):
+        return _links(rows, rows)
+    distances, positions = nearest_codes(bits, base_bits, 6)
+    query, rank = np.nonzero((distances <= radius) & (positions >= 0))
+    order = np.argsort(distances[query, rank], kind="stable")
+    return _links(rows[query][order], base_rows[positions[query, rank]][order])
+
+
+def _distinct(rows: np.ndarray) -> np.ndarray:
+    return np.unique(np.ascontiguousarray(rows).view(f"V{rows.shape[1]}"), return_index=True)[1]
+
+
+def _links(first: np.ndarray, second: np.ndarray) -> Links:
+    return np.stack([first, second], axis=1)[first != second].astype(np.int64)

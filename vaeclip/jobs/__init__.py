@@ -1,0 +1,1 @@
+"""One module a command. Only this package imports Ray or MLflow."""

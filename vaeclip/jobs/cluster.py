@@ -1,0 +1,207 @@
+"""Join the cluster that a job was submitted to or start a private Ray, and spread shards over it."""
+
+import logging
+import os
+import pickle
+import sys
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from vaeclip import NO_TELEMETRY, storage
+from vaeclip.errors import VaeclipError
+from vaeclip.jobs import console
+from vaeclip.settings import JobSettings
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_WORKER_ENVIRONMENT = NO_TELEMETRY | {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1",  # each report waits for the controller's next poll
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "900",  # a cloud node takes minutes to boot
+}
+_PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's one switch for listening on loopback only
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+}
+_PRIVATE_MARK = "VAECLIP_PRIVATE_RAY"  # in the environment of the workers of a private Ray
+_private_node: str | None = None
+
+
+def on_cluster() -> bool:
+    """Whether there is a Ray that we did not start."""
+    ray = sys.modules.get("ray")
+    if ray is not None and ray.is_initialized():
+        return _PRIVATE_MARK not in os.environ and ray.get_runtime_context().get_node_id() != _private_node
+    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
+def stays_here(settings: JobSettings, small: bool) -> bool:
+    """Starting Ray takes longer than a small job does."""
+    return small and settings.workers is None and not on_cluster()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def connect(*urls: str) -> None:
+    """Make sure that Ray runs, and that every node sees `urls`. A private Ray lives until this process ends."""
+    global _private_node
+    for name, value in _WORKER_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    import ray
+
+    captured = console.log_file is not None
+    options = {"log_to_driver": captured, "logging_level": logging.INFO if captured else logging.ERROR}
+    if not ray.is_initialized() and on_cluster():
+        try:
+            ray.init(**options)
+        except ConnectionError as error:
+            raise VaeclipError(f"Cannot reach the Ray cluster at RAY_ADDRESS: {error}") from None
+    elif not ray.is_initialized():
+        # With no dashboard, the API server's only task is usage statistics, for which it asks the cloud metadata
+        # addresses even when they are switched off.
+        with (
+            mock.patch.dict(os.environ, _PRIVATE_ENVIRONMENT | {_PRIVATE_MARK: "1"}),
+            mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+            mock.patch("ray._private.node.Node.start_api_server"),
+        ):
+            ray.init("local", include_dashboard=False, **options)
+        _private_node = ray.get_runtime_context().get_node_id()
+    if len(_nodes()) > 1:
+        for url in filter(storage.is_local, urls):
+            _refuse_unshared(url)
+
+
+def _nodes() -> list[dict[str, Any]]:
+    import ray
+
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def _refuse_unshared(path: str) -> None:
+    import ray
+
+    # A folder of the same name on another disk would pass a test of existence, so a new output is marked.
+    marker = None if os.path.exists(path) else f"{path}/.tmp-{uuid.uuid4().hex}"
+    if marker:
+        storage.write(marker, b"")
+    exists = ray.remote(num_cpus=0)(lambda name: os.path.exists(name))
+    checks = {
+        node["NodeManagerAddress"]: exists.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote(
+            marker or path
+        )
+        for node in _nodes()
+    }
+    blind = [address for address, seen in checks.items() if not ray.get(seen)]
+    if marker:
+        storage.remove(marker)
+    if blind:
+        raise VaeclipError(f"The node {blind[0]} cannot see {path}. Use object storage or a shared mount.")
+
+
+@dataclass(frozen=True)
+class Capacity:
+    cpus: int
+    gpus: int
+    smallest_node: int  # CPUs
+    can_add_gpus: bool
+
+    @classmethod
+    def now(cls) -> "Capacity":
+        import ray
+
+        nodes = [node["Resources"] for node in _nodes()]
+        config = ray._private.state.state.get_cluster_config() if on_cluster() else None
+        groups = [dict(group.resources) for group in getattr(config, "node_group_configs", ()) if group.max_count]
+        return cls(
+            int(sum(node.get("CPU", 0) for node in nodes)),
+            int(sum(node.get("GPU", 0) for node in nodes)),
+            int(min((node["CPU"] for node in nodes + groups if node.get("CPU", 0) >= 1), default=1)),
+            any(group.get("GPU") for group in groups),
+        )
+
+    def device(self, asked: str) -> str:
+        if asked == "cuda" and not self.gpus and not on_cluster():
+            raise VaeclipError("--device cuda was asked for, but this machine has no GPU.")
+        return asked if asked != "auto" else "cuda" if self.gpus or self.can_add_gpus else "cpu"
+
+
+def local_device(asked: str) -> str:
+    import torch
+
+    return Capacity(cores(), torch.cuda.device_count(), cores(), False).device(asked)
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Actors that each build a worker once and then call it on task after task."""
+
+    build: Callable[[], Callable[[Any], Any]]
+    cpus: int = 1
+    gpus: int = 0
+    size: int | None = None  # None: grow with the cluster
+
+
+class _Actor:
+    """Tasks and results cross Ray Data as opaque bytes. So does a user's error, which would else be retried."""
+
+    def __init__(self, build: Callable[[], Callable[[Any], Any]]) -> None:
+        self.build = build
+        self.work: Callable[[Any], Any] | None = None
+
+    def __call__(self, batch: Any) -> Any:
+        import pyarrow as pa
+
+        result = pickle.loads(batch["item"][0].as_buffer())
+        if not isinstance(result, VaeclipError):
+            try:
+                self.work = self.work or self.build()
+                result = self.work(result)
+            except VaeclipError as error:
+                result = error
+        return pa.table({"item": pa.array([pickle.dumps(result)], pa.large_binary())})
+
+
+def spread(tasks: Sequence[Any], *pools: Pool, here: bool = False) -> Iterator[Any]:
+    """Pass each task through the pools in turn, on Ray Data or in this process. Results come as they finish."""
+    if not tasks:
+        return
+    if here:
+        results: Iterator[Any] = iter(tasks)
+        for pool in pools:
+            results = map(pool.build(), results)
+        yield from results
+        return
+    import pyarrow as pa
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    if console.log_file is None:
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+    capacity = Capacity.now()
+    dataset = ray.data.from_arrow([pa.table({"item": [pickle.dumps(task)]}) for task in tasks])
+    for pool in pools:
+        room = capacity.gpus // pool.gpus if pool.gpus else capacity.cpus // pool.cpus
+        first = max(1, min(pool.size or room, room, len(tasks)))
+        most = min(pool.size or len(tasks), len(tasks)) if on_cluster() else first
+        dataset = dataset.map_batches(
+            _Actor,
+            fn_constructor_args=(pool.build,),
+            batch_size=None,
+            batch_format="pyarrow",
+            compute=ray.data.ActorPoolStrategy(
+                min_size=1, initial_size=first, max_size=most, max_tasks_in_flight_per_actor=2
+            ),
+            num_cpus=pool.cpus,
+            num_gpus=pool.gpus,
+        )
+    for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        for item in batch["item"]:
+            if isinstance(result := pickle.loads(item.as_buffer()), VaeclipError):
+                raise result
+            yield result

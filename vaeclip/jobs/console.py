@@ -1,0 +1,102 @@
+"""What the user sees: one progress bar a phase and short tables. Everything else goes to a log file."""
+
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from vaeclip import storage
+from vaeclip.errors import VaeclipError, redact
+
+results = Console(markup=False, highlight=False, emoji=False)
+notices = Console(stderr=True, markup=False, highlight=False, emoji=False)
+log_file: Path | None = None  # set while the libraries' output is being captured
+
+
+def say(message: str) -> None:
+    results.print(redact(message), soft_wrap=True)
+
+
+def show_table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    table = Table(*header, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(
+            *("-" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row)
+        )
+    results.print(table)
+
+
+def show_counts(title: str, counts: Mapping[str, int]) -> None:
+    say(f"{title}: " + "; ".join(f"{name} {n:,}" for name, n in sorted(counts.items(), key=lambda item: -item[1])))
+
+
+class _Rate(bars.ProgressColumn):
+    def render(self, task: bars.Task) -> Text:
+        return Text(f"{task.completed / (task.elapsed or 1):,.1f} {task.fields['unit']}/s")
+
+
+@contextmanager
+def progress(phase: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """Yields the function that advances the bar."""
+    columns = (
+        phase,
+        bars.BarColumn(24),
+        bars.MofNCompleteColumn(),
+        _Rate(),
+        bars.TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with bars.Progress(
+        *columns,
+        console=notices,
+        refresh_per_second=2,
+        speed_estimate_period=600,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as bar:
+        task = bar.add_task(phase, total=total, unit=unit)
+        yield lambda steps: bar.advance(task, steps)
+        bar.update(task, total=bar.tasks[0].completed)  # early stopping ends short of the total
+
+
+@contextmanager
+def calm(command: str) -> Iterator[None]:
+    """For the command line: send all that the libraries print, from Python or C++, to a log file."""
+    global log_file
+    log_file = storage.cache_folder("logs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{os.getpid()}.log"
+    results.file, notices.file = (os.fdopen(os.dup(number), "w", errors="replace") for number in (1, 2))
+    source, sink = os.pipe()
+    for number in (1, 2):
+        os.dup2(sink, number)
+    logging.basicConfig(level=logging.WARNING)
+
+    def copy(path: Path) -> None:
+        with open(source, errors="replace") as lines, path.open("w", buffering=1) as log:
+            log.writelines(map(redact, lines))
+
+    threading.Thread(target=copy, args=(log_file,), daemon=True).start()
+    try:
+        yield
+    except VaeclipError as error:
+        _stop(f"error: {error}", 1)
+    except KeyboardInterrupt:
+        _stop("Interrupted. The same command continues from here.", 130)
+    except Exception as error:
+        log_file.with_suffix(".traceback").write_text(redact(traceback.format_exc()))
+        cause = f"{type(error).__name__}: {str(error).strip()[-600:]}"
+        _stop(f"error: {cause}\nDetails: {log_file} and its .traceback", 1)
+
+
+def _stop(message: str, code: int) -> None:
+    notices.print(redact(message), soft_wrap=True)
+    sys.exit(code)

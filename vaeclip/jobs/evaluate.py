@@ -1,0 +1,80 @@
+"""`vaeclip evaluate`: store and model -> metrics.json and report.html."""
+
+from typing import Any
+
+from vaeclip import storage
+from vaeclip.jobs import console
+from vaeclip.jobs.models import open_model
+from vaeclip.jobs.tracking import tracked
+from vaeclip.settings import EvaluateSettings
+from vaeclip.store.outputs import Output
+from vaeclip.store.parts import Store
+
+
+def evaluate(
+    store: storage.PathLike, model: storage.PathLike, out: storage.PathLike, **settings: Any
+) -> dict[str, Any]:
+    """Measure `model` on the posts of `store` that it was not trained on. Returns what metrics.json holds."""
+    chosen = EvaluateSettings.of(settings)
+    opened, ours, other = Store(store), open_model(model), open_model(chosen.against) if chosen.against else None
+    for each in filter(None, (ours, other)):
+        opened.check_encoder(each)
+    job = {
+        "store": opened.fingerprint,
+        "model": ours.manifest["id"],
+        "labels": chosen.labels and storage.absolute(chosen.labels),
+        "against": other and other.manifest["id"],
+    }
+    output = Output.claim(storage.absolute(out), "evaluation", job, chosen.overwrite)
+
+    from vaeclip.evaluation.assessment import assess
+    from vaeclip.evaluation.report import report_page
+
+    assessment, notes = assess(opened, ours.url, other.url if other else None, chosen)
+    metrics = assessment.metrics
+    output.save(complete=False)
+    storage.write(f"{output.url}/report.html", report_page(assessment))
+    storage.write_json(f"{output.url}/metrics.json", metrics)
+    output.finish()
+    with tracked("evaluate") as run:
+        run.log_settings({"store": opened.url, "model": model} | chosen.model_dump())
+        run.log_metrics(metrics)
+        for name in ("metrics.json", "report.html"):
+            run.log_file(f"{output.url}/{name}")
+    for note in notes:
+        console.say(note)
+    (_show_retrieval if "retrieval" in metrics else _show_detection)(metrics)
+    left_out = metrics["left_out"]
+    console.say(
+        f"{metrics['leakage']['any']:.0%} of these posts have a near-copy in train. Left out: {left_out['trained_on']:,} "
+        f"used in training, {left_out['nothing_usable']:,} with nothing usable.\nReport: {output.url}/report.html"
+    )
+    return metrics
+
+
+def _show_detection(metrics: dict[str, Any]) -> None:
+    def cell(figures: dict[str, Any], name: str) -> str | None:
+        interval = figures["intervals"][name]
+        return interval and f"{figures[name]:.3f} ({interval[0]:.2f} to {interval[1]:.2f})"
+
+    rows = {"model": metrics}
+    if len(forms := metrics["slices"]["modality"]) > 1:
+        rows |= {f"  {name}": figures for name, figures in forms.items()}
+    rows |= {f"baseline: {name}": figures for name, figures in metrics["baselines"].items()}
+    if against := metrics.get("against"):
+        rows |= {"other model": against["other"], "model - other": against["difference"] | {"n": metrics["n"]}}
+    console.show_table(
+        ("", "posts", "accuracy (95%)", "AUC (95%)"),
+        [(name, f"{row['n']:,}", cell(row, "accuracy"), cell(row, "auc")) for name, row in rows.items()],
+    )
+
+
+def _show_retrieval(metrics: dict[str, Any]) -> None:
+    rows = {"model": metrics} | metrics["baselines"] | metrics.get("against", {})
+    console.show_table(
+        ("R@1 / R@5 / R@10", "image to text", "text to image"),
+        [
+            (name, *(" / ".join(f"{value:.1f}" for value in values.values()) for values in row["retrieval"].values()))
+            for name, row in rows.items()
+        ],
+    )

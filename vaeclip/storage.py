@@ -1,0 +1,177 @@
+"""Files by fsspec URL: retried, written atomically, and failing with a message free of credentials."""
+
+import functools
+import hashlib
+import json
+import os
+import posixpath
+import re
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, Concatenate, ParamSpec, TypeVar
+from urllib.parse import unquote
+
+import fsspec
+import tenacity
+
+from vaeclip.errors import VaeclipError
+
+PathLike = str | os.PathLike[str]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+ATTEMPTS = 4
+_ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_S3_KEYS = re.compile(r"s3://([^:/@]+):([^@]+)@(.*)")
+
+
+def absolute(path: PathLike) -> str:
+    """The form of a path that means the same in every process."""
+    url = os.fspath(path).removeprefix("file://")
+    return os.path.abspath(os.path.expanduser(url)) if is_local(url) else url.rstrip("/")
+
+
+def is_local(url: str) -> bool:
+    return "://" not in url
+
+
+def cache_folder(name: str) -> Path:
+    root = os.environ.get("VAECLIP_CACHE") or Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "vaeclip")
+    folder = Path(root, name)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def digest(*values: Any) -> str:
+    """A short, stable fingerprint of JSON-like values."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    if is_local(url):
+        return fsspec.filesystem("file"), url
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if keys := _S3_KEYS.fullmatch(url):
+        options |= {"key": unquote(keys[1]), "secret": unquote(keys[2])}
+        url = f"s3://{keys[3]}"
+    try:
+        return fsspec.core.url_to_fs(url, **options)
+    except (ImportError, ValueError) as error:
+        raise VaeclipError(f"Cannot open {url}: {error}") from None
+
+
+def retried(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate[str, P], T]:
+    """Retry a storage operation on a URL, then fail the job. A file's absence is an answer, and passes through."""
+    attempts = tenacity.retry(
+        retry=tenacity.retry_if_exception(
+            lambda error: isinstance(error, Exception) and not isinstance(error, (*_ABSENT, VaeclipError))
+        ),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        wait=tenacity.wait_exponential(multiplier=0.3),
+    )(operation)
+
+    @functools.wraps(operation)
+    def call(url: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return attempts(url, *args, **kwargs)
+        except tenacity.RetryError as failure:
+            cause = failure.last_attempt.exception()
+        raise VaeclipError(
+            f"Storage failed {ATTEMPTS} times on {url}: {type(cause).__name__}: {cause}. "
+            "Restore access and run the same command again; finished work is kept."
+        )
+
+    return call
+
+
+@retried
+def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
+    fs, path = filesystem(url)
+    return fs.cat_file(path, start, end)
+
+
+@contextmanager
+def stream(url: str, compression: str | None = None) -> Iterator[IO[bytes]]:
+    fs, path = filesystem(url)
+    with retried(lambda _: fs.open(path, "rb", compression=compression))(url) as file:
+        yield file
+
+
+@retried
+def write(url: str, content: bytes | memoryview) -> None:
+    """Write so that a reader sees the whole file or none. Object stores promise that for one upload."""
+    fs, path = filesystem(url)
+    folder = posixpath.dirname(path)
+    if fs.async_impl:
+        fs.pipe_file(path, bytes(content))
+        return
+    try:
+        fs.makedirs(folder, exist_ok=True)
+    except (FileExistsError, NotADirectoryError):
+        raise VaeclipError(f"Cannot write {url}: a part of that path is a file, not a folder.") from None
+    temporary = f"{folder}/.tmp-{uuid.uuid4().hex}"
+    with fs.open(temporary, "wb") as file:
+        file.write(content)
+        if is_local(url):
+            file.flush()
+            os.fsync(file.fileno())
+    (os.replace if is_local(url) else fs.mv)(temporary, path)
+
+
+def write_json(url: str, value: Any) -> None:
+    write(url, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False).encode())
+
+
+@retried
+def info(url: str) -> dict[str, Any] | None:
+    """fsspec's description of a file or folder, or None if there is none."""
+    fs, path = filesystem(url)
+    try:
+        return fs.info(path)
+    except _ABSENT:
+        return None
+
+
+@retried
+def listing(url: str) -> dict[str, dict[str, Any]]:
+    """What lies directly in a folder, by name. An absent folder is empty."""
+    fs, path = filesystem(url)
+    try:
+        entries = fs.ls(path, detail=True)
+    except _ABSENT:
+        return {}
+    own = path.rstrip("/")
+    if is_local(url):  # describe what links point to
+        entries = [
+            fs.info(entry["name"]) if entry["islink"] and os.path.exists(entry["name"]) else entry for entry in entries
+        ]
+    return {posixpath.basename(name): entry for entry in entries if (name := entry["name"].rstrip("/")) != own}
+
+
+def visible(url: str) -> dict[str, dict[str, Any]]:
+    """A folder's listing in name order, without hidden files and the litter of Office and macOS."""
+    return {name: entry for name, entry in sorted(listing(url).items()) if not name.startswith((".", "~$", "__MACOSX"))}
+
+
+def walk(url: str, prefix: str = "") -> Iterator[tuple[str, dict[str, dict[str, Any]]]]:
+    """Each visible folder under `url`, as a relative prefix, with its files."""
+    entries = visible(f"{url}/{prefix}".rstrip("/"))
+    yield prefix, {name: entry for name, entry in entries.items() if entry["type"] != "directory"}
+    for name, entry in entries.items():
+        if entry["type"] == "directory":
+            yield from walk(url, f"{prefix}{name}/")
+
+
+def stamp(entry: dict[str, Any]) -> str:
+    """Changes when the file that `entry` describes does."""
+    version = next((entry[key] for key in ("ETag", "etag", "mtime", "last_modified") if entry.get(key)), "")
+    return f"{entry['size']}-{version}"
+
+
+@retried
+def remove(url: str) -> None:
+    fs, path = filesystem(url)
+    if fs.exists(path):
+        fs.rm(path, recursive=True)

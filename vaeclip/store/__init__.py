@@ -1,0 +1,1 @@
+"""Output folders: manifests, the shard plan and Parquet parts."""

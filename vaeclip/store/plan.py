@@ -1,0 +1,117 @@
+"""Cut sources into shards, without regard to the number of workers.
+
+A shard is named by its source, its first row and a fingerprint of its posts and their images' stamps. So a part that
+exists is up to date, and any change to a file renames just the shards that it touches.
+"""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from vaeclip import storage
+from vaeclip.corpus.posts import POST, read_posts
+from vaeclip.corpus.rows import Source
+from vaeclip.errors import VaeclipError
+from vaeclip.settings import CorpusSettings
+
+# Work is counted in images. A window of text costs about a third of one, and holds about this many bytes.
+_WINDOW_WORK, _WINDOW_BYTES = 1 / 3, 220
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    rows: int
+    work: float
+    carried: list[str]
+    named_images: int
+    missing_images: int
+    missing_examples: list[str]
+
+    def part_name(self, carried: list[str], suffix: str) -> str:
+        """All parts share one set of columns, so a new column renames them too."""
+        return f"part-{self.name}{storage.digest(carried)[:4]}{suffix}"
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a worker needs to turn one staged shard into one part."""
+
+    root: str
+    store: str
+    shard: str
+    part: str
+    carried: list[str]
+    retired: list[str] = field(default_factory=list)  # outdated parts whose embeddings may be reused
+
+
+def stage(source: Source, settings: CorpusSettings, store: str, shard_size: int) -> list[Shard]:
+    """Stream one source into shards of posts under the store, so that no worker has to seek in a CSV."""
+    carried, posts = read_posts(source, settings)
+    schema = pa.schema([*POST, *((name, pa.string()) for name in carried)])
+    stem = f"{re.sub(r'[^A-Za-z0-9]+', '_', source.name)[-48:]}_{storage.digest(source.name)[:8]}"
+    shards, start = [], 0
+    for chunk, work in _chunks(posts, shard_size):
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, schema) as writer:
+            writer.write_table(pa.Table.from_pylist(chunk, schema))
+        content = memoryview(sink.getvalue())
+        name = f"{stem}-{start:010d}-{hashlib.sha256(content).hexdigest()[:16]}"
+        storage.write(f"{store}/_posts/{name}.arrow", content)
+        missing = [image for post in chunk for image in post["missing_images"]]
+        named = len(missing) + sum(len(post["images"]) for post in chunk)
+        shards.append(Shard(name, len(chunk), work, carried, named, len(missing), missing[:2]))
+        start += len(chunk)
+    return shards
+
+
+def read_staged(task: Task) -> pa.Table:
+    return pa.ipc.open_stream(storage.read(f"{task.store}/_posts/{task.shard}.arrow")).read_all()
+
+
+def _chunks(posts: Iterable[dict[str, Any]], size: int) -> Iterator[tuple[list[dict[str, Any]], float]]:
+    chunk, work = [], 0.0
+    for post in posts:
+        chunk.append(post)
+        work += len(post["images"]) + len(post["missing_images"])
+        work += _WINDOW_WORK * (1 + len((post["text"] or "").encode()) // _WINDOW_BYTES)
+        if work >= size:
+            yield chunk, work
+            chunk, work = [], 0.0
+    if chunk:
+        yield chunk, work
+
+
+def check_images_found(shards: list[Shard], root: str) -> None:
+    named, missing = sum(shard.named_images for shard in shards), sum(shard.missing_images for shard in shards)
+    if 2 * missing > named:
+        examples = [name for shard in shards for name in shard.missing_examples][:3]
+        raise VaeclipError(
+            f"{missing:,} of the {named:,} images that the corpus names were not found, such as {examples}. "
+            f"I looked for each path beside its table and under {root}, then for its file name in every folder "
+            "below. Web addresses are never fetched. Put the images there, name the right --image-column, or pass "
+            "--allow-missing-images to go on without them."
+        )
+
+
+def retired_neighbours(pending: list[str], retired: Iterable[str]) -> dict[str, list[str]]:
+    """For each pending part, the three retired parts of its source that start nearest to it."""
+
+    def place(part: str) -> tuple[str, int]:
+        _, source, start, _ = part.split("-")
+        return source, int(start)
+
+    by_source = defaultdict(list)
+    for part in retired:
+        source, start = place(part)
+        by_source[source].append((start, part))
+    neighbours = {}
+    for part in pending:
+        source, start = place(part)
+        neighbours[part] = [name for _, name in sorted((abs(at - start), name) for at, name in by_source[source])[:3]]
+    return neighbours

@@ -1,0 +1,1 @@
+"""The training stages and calibration, free of Ray."""
