@@ -60,8 +60,8 @@ def _read_config(path: str | None) -> dict[str, Any]:
 
 
 class JobSettings(Settings):
-    workers: int | None = Field(None, ge=1)
-    """Ray workers. Left out, the number follows the cluster, and a small local job skips Ray."""
+    workers: int | None = Field(None, ge=0)
+    """Ray workers; 0 works in this process. Left out, it follows the cluster, and a small local job skips Ray."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the work runs."""
     overwrite: bool = False
@@ -218,6 +218,8 @@ class TrainSettings(JobSettings, ModelSettings, SplitSettings):
 
 
 class TuneSettings(TrainSettings):
+    workers: int | None = Field(None, ge=1)
+    """Give each trial this many Ray Train workers. Left out, only trials on large stores get one."""
     trials: int = Field(32, ge=1)
     """Settings to try. The first is the defaults."""
 

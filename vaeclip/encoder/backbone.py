@@ -19,8 +19,8 @@ from vaeclip.errors import VaeclipError
 
 # Cosine to fp32 that a reduced precision must keep on the probes: in the mean, and at worst.
 FIDELITY_MEAN, FIDELITY_WORST = 0.998, 0.99
-# Batches are padded to these sizes. On a CPU they keep a layer's activations within one core's cache.
-_BATCH = {"cpu": {"image": 2, "text": 8}, "cuda": {"image": 128, "text": 256}}
+# Batches are padded to these sizes. On a CPU, larger ones are no faster.
+_BATCH = {"cpu": {"image": 4, "text": 8}, "cuda": {"image": 128, "text": 256}}
 _PROBE_PHOTOS = ("astronaut", "coffee", "chelsea", "rocket")
 _PROBE_TEXTS = [
     "BREAKING: shark seen swimming on a flooded highway!!! #storm http://t.co/a1B2c3",
@@ -36,14 +36,22 @@ def load_model(checkpoint: Checkpoint) -> Any:
     return transformers.AutoModel.from_pretrained(checkpoint.folder, dtype=torch.float32).eval()
 
 
-def features(model: Any, preprocessor: Preprocessor, batch: Inputs) -> torch.Tensor:
-    """[B, width] unit vectors, from the tower that the batch is for."""
+def twin(model: Any) -> Any:
+    """A second set of modules over the same weights, to rearrange freely."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+
+
+def run_tower(model: Any, preprocessor: Preprocessor, batch: Inputs) -> Any:
+    """The output of the tower that the batch is for."""
     if "input_ids" in batch:
-        pooled = model.get_text_features(**batch).pooler_output
-    else:
-        pixels = preprocessor.normalise(batch["pixel_values"]).to(next(model.vision_model.parameters()).dtype)
-        pooled = model.get_image_features(**batch | {"pixel_values": pixels}).pooler_output
-    return normalize(pooled.float(), dim=-1)
+        return model.get_text_features(**batch)
+    pixels = preprocessor.normalise(batch["pixel_values"]).to(next(model.vision_model.parameters()).dtype)
+    return model.get_image_features(**batch | {"pixel_values": pixels})
+
+
+def features(model: Any, preprocessor: Preprocessor, batch: Inputs) -> torch.Tensor:
+    """[B, width] unit vectors."""
+    return normalize(run_tower(model, preprocessor, batch).pooler_output.float(), dim=-1)
 
 
 def stack(items: list[Inputs]) -> Inputs:
@@ -57,10 +65,16 @@ def cpu_precisions(cpu: dict[str, Any]) -> list[str]:
     return ["int8"] * int8 + ["bf16"] * bf16 + ["fp32"]
 
 
+def has_bf16() -> bool:
+    return "bf16" in cpu_precisions(dict(torch.cpu.get_capabilities()))
+
+
 class Backbone:
+    pools = True  # so the last block need compute only the pooled token
+
     def __init__(self, checkpoint: Checkpoint, precision: str = "auto", device: str = "cpu", threads: int = 1) -> None:
         self.checkpoint, self.device, self.threads = checkpoint, device, threads
-        self.reference = load_model(checkpoint)
+        self.reference = self._load()
         self.preprocessor, self.windower = Preprocessor(checkpoint), Windower(checkpoint)
         # On a GPU, one thread stacks and copies the next batch while the other's runs.
         self.pool = ThreadPoolExecutor(
@@ -85,15 +99,21 @@ class Backbone:
             raise FloatingPointError("The encoder gave values that are not finite. Try --precision fp32.")
         return vectors[: len(items)]
 
+    def _load(self) -> Any:
+        return load_model(self.checkpoint)
+
+    def _forward(self, batch: Inputs) -> torch.Tensor:
+        return features(self.model, self.preprocessor, batch)
+
     @torch.inference_mode()
     def _run(self, items: list[Inputs]) -> np.ndarray:
         batch = stack(items)
         if self.device == "cpu":
-            return features(self.model, self.preprocessor, batch).numpy()
+            return self._forward(batch).numpy()
         with torch.cuda.stream(torch.cuda.Stream()):
             batch = {name: values.pin_memory().to("cuda", non_blocking=True) for name, values in batch.items()}
             with self.gpu_lock:
-                vectors = features(self.model, self.preprocessor, batch)
+                vectors = self._forward(batch)
             return vectors.cpu().numpy()
 
     def _choose(self, possible: list[str]) -> str:
@@ -132,9 +152,7 @@ class Backbone:
         from vaeclip.encoder.fused import FusedBlocks, ProbeAttention
         from vaeclip.encoder.graph import ACTIVATIONS
 
-        # A second set of modules over the same memory-mapped weights.
-        shared = {id(tensor): tensor for tensor in (*self.reference.parameters(), *self.reference.buffers())}
-        model, family = copy.deepcopy(self.reference, shared), self.checkpoint.family
+        model, family = twin(self.reference), self.checkpoint.family
         towers = {}  # tower: its module, its tokens, and the only token that it pools
         if family != "siglip2":  # NaFlex masks its padding patches
             patches = model.vision_model.embeddings.num_positions
@@ -145,9 +163,24 @@ class Backbone:
         for name, (tower, tokens, pooled) in towers.items():
             if tower.encoder.config.hidden_act in ACTIVATIONS:
                 shape, causal = (_BATCH["cpu"][name], tokens), (family, name) == ("clip", "text")
-                weights = f"{self.checkpoint.weights}/{name}"
-                tower.encoder = FusedBlocks(tower.encoder, weights, shape, precision, self.threads, causal, pooled)
-        if family == "siglip":
+                weights, pooled = (
+                    f"{self.checkpoint.weights}/{name}/{len(tower.encoder.layers)}",
+                    pooled if self.pools else None,
+                )
+                tower.encoder = FusedBlocks(
+                    tower.encoder,
+                    weights,
+                    shape,
+                    precision == "int8",
+                    precision != "fp32" and has_bf16(),
+                    self.threads,
+                    causal,
+                    pooled,
+                )
+        if precision != "fp32" and has_bf16() and family != "siglip2":
+            embeddings = model.vision_model.embeddings
+            embeddings.patch_embedding = copy.deepcopy(embeddings.patch_embedding).bfloat16()
+        if family == "siglip" and self.pools:
             model.vision_model.head.attention = ProbeAttention(model.vision_model.head)
         return model
 

@@ -12,6 +12,7 @@ from filelock import FileLock
 
 from vaeclip import storage
 from vaeclip.errors import VaeclipError, redact
+from vaeclip.store.outputs import MANIFEST, Output
 
 FAMILIES = ("clip", "chinese_clip", "siglip", "siglip2")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -36,6 +37,10 @@ class Checkpoint:
             return self.config.get("vision_config", {}).get("hidden_size", 768)
         return self.config.get("projection_dim", 512)
 
+    @property
+    def weight_files(self) -> list[Path]:
+        return _weight_files(self.folder)
+
     def preprocessing(self) -> dict[str, Any]:
         for name in ("preprocessor_config.json", "processor_config.json"):
             if (path := self.folder / name).exists():
@@ -58,6 +63,8 @@ def find_checkpoint(name: str, weights: str | None = None) -> Checkpoint:
         folder = _download(name)
     else:
         raise VaeclipError(f"The encoder {name} is neither a folder nor a hub name. Point --encoder at one.")
+    if (folder / MANIFEST).exists():
+        Output.open(str(folder), "encoder")  # refuses one that `finetune` has not finished
     if not (folder / "config.json").exists() or not _weight_files(folder):
         raise VaeclipError(f"The encoder {name} is not a transformers checkpoint: it lacks config.json or weights.")
     config = json.loads((folder / "config.json").read_bytes())

@@ -29,29 +29,28 @@ class FusedBlocks(nn.Module):
         blocks: Any,
         weights: str,
         shape: tuple[int, int],
-        precision: str,
+        int8: bool,
+        bf16: bool,
         threads: int,
         causal: bool,
         pooled: int | None,
     ) -> None:
         super().__init__()
-        cpu = torch.cpu.get_capabilities()
-        reduced = precision != "fp32" and (cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
         options = {
             "NUM_STREAMS": threads,
             "INFERENCE_NUM_THREADS": threads,
-            "INFERENCE_PRECISION_HINT": "bf16" if reduced else "f32",
+            "INFERENCE_PRECISION_HINT": "bf16" if bf16 else "f32",
             "ENABLE_CPU_PINNING": False,  # several actors may share a machine
             "ENABLE_HYPER_THREADING": True,
         }
-        key = storage.digest(weights, shape, precision, causal, pooled, threads, graph_version())
+        key = storage.digest(weights, shape, int8, bf16, causal, pooled, threads, graph_version())
         path = storage.cache_folder("compiled") / f"{key}.blob"
         core = ov.Core()
         with FileLock(f"{path}.lock"):
             if path.exists():
                 self.compiled = core.import_model(path.read_bytes(), "CPU", options)
             else:
-                model = graph.block_graph(blocks.layers, blocks.config, shape, precision == "int8", causal, pooled)
+                model = graph.block_graph(blocks.layers, blocks.config, shape, int8, causal, pooled)
                 self.compiled = core.compile_model(model, "CPU", options)
                 storage.write(str(path), self.compiled.export_model().getbuffer())
         self.local = threading.local()

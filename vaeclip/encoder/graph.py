@@ -75,7 +75,9 @@ def _linear(x: Any, weight: np.ndarray, bias: np.ndarray, int8: bool, rotate: bo
         x = op.reshape(blocks, list(x.output(0).shape), False)
     step = np.abs(weight).max(axis=1, keepdims=True).clip(1e-12) / 127
     whole_weight = op.convert(op.constant(np.round(weight / step).astype(np.int8)), np.float32)
-    peak = op.maximum(op.reduce_max(op.abs(x), [2], True), _constant(1e-6))
+    peak = op.maximum(
+        op.maximum(op.reduce_max(x, [2], True), op.negative(op.reduce_min(x, [2], True))), _constant(1e-6)
+    )
     low, high = _constant(-128 / 127), _constant(1)
     whole_x = op.fake_quantize(op.multiply(x, op.divide(_constant(1), peak)), low, high, low, high, 256)
     product = op.matmul(whole_x, op.multiply(whole_weight, _constant(step)), False, True)
@@ -102,4 +104,4 @@ def _parameters(module: torch.nn.Linear | torch.nn.LayerNorm) -> tuple[np.ndarra
 
 
 def _constant(value: Any) -> Any:
-    return op.constant(np.ascontiguousarray(value, dtype=np.float32))
+    return op.constant(np.array(value, dtype=np.float32, order="C"))

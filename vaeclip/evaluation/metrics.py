@@ -9,6 +9,7 @@ THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 PREVALENCES = (0.01, 0.05, 0.2)
 HEADLINE = ("accuracy", "auc", "macro_f1", "average_precision")
 _BINS = 10
+_FEWEST_GROUPS = 5  # with fewer, an interval would only mislead
 
 
 class Scored:
@@ -48,7 +49,7 @@ def resamplings(groups: np.ndarray) -> Iterator[np.ndarray]:
     """Weights [N] that draw whole groups with replacement, since copies of one post are not independent."""
     groups = np.unique(groups, return_inverse=True)[1]
     n, rng = groups.max() + 1, np.random.default_rng(0)
-    for _ in range(np.clip(5_000_000 // len(groups), 40, 1000)):
+    for _ in range(np.clip(5_000_000 // len(groups), 40, 1000) if n >= _FEWEST_GROUPS else 0):
         yield np.bincount(rng.integers(n, size=n), minlength=n)[groups].astype(np.float64)
 
 
@@ -58,7 +59,9 @@ def summarise(labels: np.ndarray, probabilities: np.ndarray, groups: np.ndarray,
     intervals = _intervals(np.array([scored.figures(weights) for weights in resamplings(groups)]))
 
     def named(names: tuple[str, ...], start: int) -> dict[str, Any]:
-        return dict(zip(names, values[start:])) | {"intervals": dict(zip(names, intervals[start:]))}
+        return dict(zip(names, values[start:])) | {
+            "intervals": dict.fromkeys(names) | dict(zip(names, intervals[start:]))
+        }
 
     each = {
         name: named(("precision", "recall", "f1"), len(HEADLINE) + 3 * c) | {"n": int((labels == c).sum())}
@@ -73,7 +76,7 @@ def paired_difference(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray, 
         np.array([first.figures(weights) - second.figures(weights) for weights in resamplings(groups)])
     )
     return dict(zip(HEADLINE, map(_number, first.figures() - second.figures()))) | {
-        "intervals": dict(zip(HEADLINE, intervals))
+        "intervals": dict.fromkeys(HEADLINE) | dict(zip(HEADLINE, intervals))
     }
 
 
@@ -120,6 +123,7 @@ def threshold_table(
 
 
 def _intervals(replicates: np.ndarray) -> list[list[float] | None]:
+    """95%, for each figure. Empty if there are no replicates."""
     columns = (column[~np.isnan(column)] for column in replicates.T)
     return [np.quantile(column, [0.025, 0.975]).tolist() if len(column) else None for column in columns]
 

@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 from vaeclip.grouping.fingerprints import MIN_HASHES, as_matrix, codes
 from vaeclip.grouping.neighbours import SIGN_BITS, nearest_codes
 
-IMAGE_RADIUS = 0.125  # share of sign bits; a cosine of about .92
+IMAGE_RADIUS = 0.15  # share of sign bits; a cosine of about .89
 TEXT_OVERLAP = 0.5
 PHASH_RADIUS = 4
 LARGEST_SHARE = 0.15  # near-copies alone never grow a group past this share of the posts, or 50 posts
@@ -30,23 +30,22 @@ def same_value(column: pa.ChunkedArray) -> Links:
 
 
 def near_images(prints: pa.Table) -> Links:
-    """Closest first. Embeddings survive cropping; perceptual hashes reach each image of a post that has several."""
+    """Closest first. Perceptual hashes survive resizing and re-compression, and embeddings survive cropping."""
     rows, bits = as_matrix(prints["image_bits"])
     if len(rows) < 2:
         return _links(rows, rows)
-    identical = same_value(prints["image_bits"])
+    identical = [same_value(prints[name]) for name in ("image_bits", "image_phashes")]
     distinct = _distinct(bits)
     rows, bits = rows[distinct], bits[distinct]
     # An encoder may crowd all of a corpus's images together, so the radius also follows their typical distance.
     others = np.random.default_rng(0).integers(len(bits), size=(2, 1000))
     typical = np.quantile(np.bitwise_count(bits[others[0]] ^ bits[others[1]]).sum(1), 0.75)
-    radius = min(IMAGE_RADIUS * SIGN_BITS, 0.45 * typical) if len(bits) > 20 else IMAGE_RADIUS * SIGN_BITS
+    radius = min(IMAGE_RADIUS * SIGN_BITS, 0.5 * typical) if len(bits) > 20 else IMAGE_RADIUS * SIGN_BITS
     owners = pc.list_parent_indices(prints["image_phashes"]).to_numpy()
     hashes = pc.list_flatten(prints["image_phashes"]).to_numpy().view(np.uint8).reshape(-1, 8)
-    several = pc.list_value_length(prints["image_phashes"]).to_numpy()[owners] > 1
     distinct = _distinct(hashes)
-    by_hash = _within(owners[several], hashes[several], owners[distinct], hashes[distinct], PHASH_RADIUS)
-    return np.concatenate([identical, by_hash, _within(rows, bits, rows, bits, radius)])
+    by_hash = _within(owners[distinct], hashes[distinct], PHASH_RADIUS)
+    return np.concatenate([*identical, by_hash, _within(rows, bits, radius)])
 
 
 def near_texts(prints: pa.Table) -> Links:
@@ -105,13 +104,11 @@ def near_copies(prints: pa.Table, reference: pa.Table) -> dict[str, np.ndarray]:
     return found
 
 
-def _within(rows: np.ndarray, bits: np.ndarray, base_rows: np.ndarray, base_bits: np.ndarray, radius: float) -> Links:
-    if not len(rows):
-        return _links(rows, rows)
-    distances, positions = nearest_codes(bits, base_bits, 6)
+def _within(rows: np.ndarray, bits: np.ndarray, radius: float) -> Links:
+    distances, positions = nearest_codes(bits, bits, 6)
     query, rank = np.nonzero((distances <= radius) & (positions >= 0))
     order = np.argsort(distances[query, rank], kind="stable")
-    return _links(rows[query][order], base_rows[positions[query, rank]][order])
+    return _links(rows[query][order], rows[positions[query, rank]][order])
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:

@@ -42,10 +42,9 @@ def complete(own: np.ndarray, groups: np.ndarray, labels: np.ndarray, seed: int)
     np.maximum.at(latest, groups, own)
     sides[own < 0] = latest[groups[own < 0]]
     missing = [side for side in (VAL, TEST) if not (own == side).any()]
-    if (sides[own >= 0] > TRAIN).any() or not (sides < 0).any():
-        drawn = sides <= TRAIN
-    else:  # the corpus names only its training posts, so the others are the ones to hold out
-        drawn = sides < 0
+    # Where a corpus names only some training posts, the others are the ones to hold out.
+    names_only_train = (own <= TRAIN).all() and (sides < 0).any()
+    drawn = sides < 0 if names_only_train else sides <= TRAIN
     if drawn.any():
         options = np.array([TRAIN, *missing])
         sides[drawn] = options[deal(groups[drawn], labels[drawn], SHARES[options], seed)]

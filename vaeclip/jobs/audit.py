@@ -13,7 +13,7 @@ from vaeclip.store.parts import Store, total, write_part
 
 
 def audit(store: storage.PathLike, out: storage.PathLike, **settings: Any) -> dict[str, int]:
-    """Find mismatched pairs and duplicates in `store`, with no labels and no model. Returns the counts that it prints."""
+    """Find mismatched pairs and duplicates in `store`, with no labels and no model. Returns its counts."""
     chosen, opened = AuditSettings.of(settings), Store(store)
     output = Output.claim(storage.absolute(out), "audit", {"store": opened.fingerprint}, chosen.overwrite)
 

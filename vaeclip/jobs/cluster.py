@@ -22,6 +22,7 @@ _WORKER_ENVIRONMENT = NO_TELEMETRY | {
 }
 _PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Ray's one switch for listening on loopback only
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
@@ -39,7 +40,7 @@ def on_cluster() -> bool:
 
 def stays_here(settings: JobSettings, small: bool) -> bool:
     """Starting Ray takes longer than a small job does."""
-    return small and settings.workers is None and not on_cluster()
+    return settings.workers == 0 or (small and settings.workers is None and not on_cluster())
 
 
 def cores() -> int:

@@ -1,6 +1,7 @@
 """`vaeclip embed`: corpus -> staged shards -> parts of a store."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from vaeclip.encoder.checkpoint import Checkpoint, find_checkpoint
 from vaeclip.errors import VaeclipError, redact
 from vaeclip.jobs import cluster, console
 from vaeclip.jobs.tracking import tracked
-from vaeclip.settings import CorpusSettings, EmbedSettings
+from vaeclip.settings import CorpusSettings, EmbedSettings, JobSettings
 from vaeclip.store import plan
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import Store, read_part, summarise, total
@@ -67,7 +68,7 @@ def embed_sources(
             cluster.connect(root, out, *([checkpoint.name] if checkpoint.name.startswith("/") else []))
         if tasks:
             with console.progress("embed", sum(planned[name].rows for name in pending), "posts") as advance:
-                for part in cluster.spread(tasks, *_encoder_pools(checkpoint, settings, here), here=here):
+                for part in cluster.spread(tasks, *_pools(checkpoint, settings, here), here=here):
                     parts[part["name"]] = part
                     advance(part["rows"])
         finished = [
@@ -87,7 +88,8 @@ def embed_sources(
 
 def stage_sources(sources: list[Source], out: str, settings: EmbedSettings) -> list[plan.Shard]:
     """Read the whole corpus into shards under `out`, and refuse it if it is empty or its images are not there."""
-    here = sum(source.size for source in sources) <= _SMALL_CORPUS_BYTES and not cluster.on_cluster()
+    small = sum(source.size for source in sources) <= _SMALL_CORPUS_BYTES
+    here = settings.workers == 0 or (small and not cluster.on_cluster())
     if not here:
         cluster.connect(sources[0].root, out)
     stage = partial(plan.stage, settings=settings, store=out, shard_size=settings.shard_size)
@@ -104,22 +106,25 @@ def stage_sources(sources: list[Source], out: str, settings: EmbedSettings) -> l
     return shards
 
 
-def _encoder_pools(checkpoint: Checkpoint, settings: EmbedSettings, here: bool) -> list[cluster.Pool]:
-    encoder = (checkpoint.name, checkpoint.weights)
+def encoder_pool(build: Callable[[str, int], Any], settings: JobSettings, here: bool) -> cluster.Pool:
+    """Actors that hold an encoder: one a GPU, or one for every few cores. `build` takes the device and the threads."""
     if here:
-        return [
-            cluster.Pool(
-                partial(_encoder, *encoder, settings.precision, cluster.local_device(settings.device), cluster.cores())
-            )
-        ]
+        return cluster.Pool(partial(build, cluster.local_device(settings.device), cluster.cores()))
     capacity = cluster.Capacity.now()
     if capacity.device(settings.device) == "cuda":
-        # The GPU actors reserve no CPU, so that decoders, however many, cannot crowd them out.
-        on_gpu = cluster.Pool(partial(_encoder, *encoder, settings.precision, "cuda", 1), 0, 1, settings.workers)
-        return [cluster.Pool(partial(_decoder, *encoder, 1)), on_gpu]
-    most = min(_CORES_AN_ENCODER, capacity.smallest_node, max(1, capacity.cpus // (settings.workers or 1)))
-    cores = max(range(1, most + 1), key=lambda n: (n > 1, -(capacity.smallest_node % n), n))
-    return [cluster.Pool(partial(_encoder, *encoder, settings.precision, "cpu", cores), cores, 0, settings.workers)]
+        # These reserve no CPU, so that decoders, however many, cannot crowd them out.
+        return cluster.Pool(partial(build, "cuda", 1), 0, 1, settings.workers)
+    node = capacity.smallest_node
+    most = min(_CORES_AN_ENCODER, node, max(1, capacity.cpus // (settings.workers or 1)))
+    cores = max(range(1, most + 1), key=lambda n: (n > 1, -(node % n), n))  # leaves the fewest cores idle
+    return cluster.Pool(partial(build, "cpu", cores), cores, 0, settings.workers)
+
+
+def _pools(checkpoint: Checkpoint, settings: EmbedSettings, here: bool) -> list[cluster.Pool]:
+    """Decoding is little beside a CPU's encoder, which does its own. It takes many cores to feed a GPU."""
+    encoders = encoder_pool(partial(_encoder, checkpoint.name, checkpoint.weights, settings.precision), settings, here)
+    decoders = cluster.Pool(partial(_decoder, checkpoint.name, checkpoint.weights, 1))
+    return [decoders, encoders] if encoders.gpus else [encoders]
 
 
 # These two import torch and transformers where they run, which spares the driver several seconds.

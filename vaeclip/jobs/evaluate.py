@@ -46,8 +46,9 @@ def evaluate(
     (_show_retrieval if "retrieval" in metrics else _show_detection)(metrics)
     left_out = metrics["left_out"]
     console.say(
-        f"{metrics['leakage']['any']:.0%} of these posts have a near-copy in train. Left out: {left_out['trained_on']:,} "
-        f"used in training, {left_out['nothing_usable']:,} with nothing usable.\nReport: {output.url}/report.html"
+        f"{metrics['leakage']['any']:.0%} of these posts have a near-copy in train. Left out: "
+        f"{left_out['trained_on']:,} used in training, {left_out['nothing_usable']:,} with nothing usable.\n"
+        f"Report: {output.url}/report.html"
     )
     return metrics
 
@@ -55,7 +56,8 @@ def evaluate(
 def _show_detection(metrics: dict[str, Any]) -> None:
     def cell(figures: dict[str, Any], name: str) -> str | None:
         interval = figures["intervals"][name]
-        return interval and f"{figures[name]:.3f} ({interval[0]:.2f} to {interval[1]:.2f})"
+        spread = f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+        return None if figures[name] is None else f"{figures[name]:.3f}{spread}"
 
     rows = {"model": metrics}
     if len(forms := metrics["slices"]["modality"]) > 1:

@@ -99,12 +99,12 @@ def _numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 @contextmanager
-def tracked(name: str) -> Iterator[Run]:
-    """The run of this job, or of the job that it is a step of."""
+def tracked(name: str, known_id: str | None = None) -> Iterator[Run]:
+    """The run of this job, or of the job that it is a step of. With `known_id`, that earlier run continues."""
     if outer := _current.get():
         yield outer
         return
-    run = Run(name)
+    run = Run(name, known_id=known_id)
     token = _current.set(run)
     status = "FAILED"
     try:

@@ -52,15 +52,20 @@ def prepare(store: Store, settings: TrainSettings) -> tuple["Selection", "pa.Tab
 
 
 def train_into(
-    output: Output, selection: "Selection", posts: "pa.Table", settings: TrainSettings, scratch: str, run: Run
+    output: Output,
+    selection: "Selection",
+    posts: "pa.Table",
+    settings: TrainSettings,
+    scratch: str,
+    run: Run,
+    small: int = _SMALL_POSTS,
 ) -> None:
-    from vaeclip.jobs.workers import Crew, train_on
-    from vaeclip.training.loop import Loop, Record
+    from vaeclip.jobs.workers import train_anywhere
+    from vaeclip.training.loop import Record
     from vaeclip.training.saving import train_and_save
-    from vaeclip.training.team import Team
 
     work = partial(train_and_save, selection, settings, output.url)
-    here = cluster.stays_here(settings, len(selection.rows) <= _SMALL_POSTS)
+    here = cluster.stays_here(settings, len(selection.rows) <= small)
     if not here:
         cluster.connect(selection.store.url, output.url)
     epochs = settings.matcher_epochs + 1
@@ -76,10 +81,7 @@ def train_into(
             run.log_epoch(record)
             advance(1)
 
-        if here:
-            work(Loop(Team(device=cluster.local_device(settings.device)), report, scratch))
-        else:
-            train_on(Crew.of(settings), work, scratch, report)
+        train_anywhere(settings, here, work, scratch, report)
     write_part(f"{output.url}/posts.parquet", posts)
     identity = hashlib.sha256(storage.read(f"{output.url}/weights.safetensors")).hexdigest()
     output.finish(id=storage.digest(identity, output.manifest["job"]), encoder=selection.store.encoder)

@@ -47,32 +47,28 @@ class Crew:
         return cls(size, max(1, min(capacity.cpus // size, capacity.smallest_node)) if roomy else 1, device)
 
 
-def train_on(
-    crew: Crew, work: Work, scratch: str, report: Callable[[Record], None], datasets: dict[str, Any] | None = None
-) -> Any:
+def train_on(crew: Crew, work: Work, scratch: str, report: Callable[[Record], None]) -> Any:
     """If `report` raises, the workers stop at their next epoch."""
     import ray.train
     from ray.train.torch import TorchTrainer
 
-    from vaeclip.jobs.rendezvous import torch_config
+    from vaeclip.jobs.private_train import PrivateTrainer
 
     mailbox = f"{scratch}/runs/{uuid.uuid4().hex}"
     filesystem, path = ray_storage(mailbox)
-    trainer = TorchTrainer(
+    trainer = (TorchTrainer if cluster.on_cluster() else PrivateTrainer)(
         lambda: _work(work, scratch, mailbox),
         scaling_config=ray.train.ScalingConfig(
             num_workers=crew.size,
             use_gpu=crew.device == "cuda",
             resources_per_worker={"CPU": crew.cpus} | ({"GPU": 1} if crew.device == "cuda" else {}),
         ),
-        torch_config=torch_config(),
         run_config=ray.train.RunConfig(
             name="ray",
             storage_path=path,
             storage_filesystem=filesystem,
             failure_config=ray.train.FailureConfig(RESTARTS),
         ),
-        datasets=datasets,
     )
     failures: list[BaseException] = []
 
@@ -101,6 +97,19 @@ def train_on(
     if failures:
         raise failures[0]
     return _read(f"{mailbox}/result")
+
+
+def train_anywhere(
+    settings: JobSettings,
+    here: bool,
+    work: Work,
+    scratch: str,
+    report: Callable[[Record], None],
+    cpu_hungry: bool = False,
+) -> Any:
+    if here:
+        return work(Loop(Team(device=cluster.local_device(settings.device)), report, scratch))
+    return train_on(Crew.of(settings, cpu_hungry), work, scratch, report)
 
 
 def ray_storage(url: str) -> tuple[Any, str]:

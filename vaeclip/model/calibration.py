@@ -13,6 +13,7 @@ from vaeclip.model.losses import label_loss
 # How hard each weight is pulled toward its start, in units of one post's loss. With few independent posts, held-out
 # folds flatter whatever has memorised an event, and the starting weights do better.
 _PULLS = {"network": 10, "paths": 10, "mismatch": 1, "cue": 5, "sharpness": 8, "bias": 30, "form_bias": 30}
+_FEW_POSTS = 500  # past this many, the pulls on the network and the paths fade
 _PATH_STARTS = {"image": (0.0, -2.0), "text": (-1.0, -1.0), "product": (-1.5, -1.5), "ngrams": (-1.5, -1.0)}
 
 
@@ -75,7 +76,8 @@ class Calibrator(nn.Module):
 
     def fit(self, evidence: Evidence, labels: Tensor, weights: Tensor) -> None:
         start = [values.detach().clone() for values in self.parameters()]
-        pulls = [_PULLS[name] for name, _ in self.named_parameters()]
+        fading = min(1.0, _FEW_POSTS / float(weights.sum().clamp(min=1)))
+        pulls = [_PULLS[name] * (fading if name in ("network", "paths") else 1) for name, _ in self.named_parameters()]
         optimizer = torch.optim.LBFGS(self.parameters(), max_iter=60, line_search_fn="strong_wolfe")
 
         def objective() -> Tensor:

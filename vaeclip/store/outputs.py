@@ -15,10 +15,28 @@ FORMAT_VERSION = 1
 _OWNED = {
     "store": ["part-*", "_cues.json"],
     "scores": ["part-*", "_review_queue.csv", "_changes.csv"],
-    "model": ["model.json", "*.safetensors", "posts.parquet", "sweep.png", "sweep.json", "_training", "_sweep"],
+    "model": [
+        "model.json",
+        "weights.safetensors",
+        "baselines.safetensors",
+        "posts.parquet",
+        "sweep.png",
+        "sweep.json",
+        "_training",
+        "test",
+    ],
     "evaluation": ["metrics.json", "report.html"],
     "audit": ["pairs", "report.html"],
-    "encoder": ["*.safetensors", "*config.json", "tokenizer*", "vocab*", "merges.txt", "spiece.model", "_training"],
+    "encoder": [
+        "*model*.safetensors*",
+        "pytorch_model*",
+        "*config.json",
+        "*token*",
+        "vocab.*",
+        "merges.txt",
+        "spiece.model",
+        "_training",
+    ],
 }
 
 

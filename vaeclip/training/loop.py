@@ -55,7 +55,7 @@ class Loop:
         best, plan, history = _under("best/", tensors), _under("plan/", tensors), progress["history"]
         for record in history:
             self.report(record)
-        saved_at = time.monotonic()
+        due = time.monotonic() + CHECKPOINT_SECONDS
 
         while not progress["done"]:
             record = {"stage": stage.name, "fold": stage.fold, "epoch": progress["epoch"]}
@@ -71,10 +71,11 @@ class Loop:
                     for name, value in self._step(stage, optimizer, batch, progress["epoch"], step, steps).items():
                         sums[name] += value / steps
                     progress["step"] = step + 1
-                    if time.monotonic() - saved_at > CHECKPOINT_SECONDS:
+                    if (now := time.monotonic()) > due:
                         state = {"now/": stage.parameters, "best/": best, "plan/": plan} | _optimizer_state(optimizer)
                         self.save(stage.key, progress, state)
-                        saved_at = time.monotonic()
+                        # A whole encoder takes long to write, and must not spend its time on that.
+                        due = time.monotonic() + max(CHECKPOINT_SECONDS, 10 * (time.monotonic() - now))
                 record |= sums | {"steps": steps}
             if progress["epoch"] or stage.may_keep_start:
                 with torch.no_grad():

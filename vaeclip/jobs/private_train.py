@@ -1,4 +1,4 @@
-"""Let the workers of a private Ray find each other through a file. torch's TCP store listens on every interface."""
+"""Ray Train on a private Ray. Its workers meet through a file, since torch's TCP store listens on every interface."""
 
 import os
 import uuid
@@ -7,10 +7,9 @@ from typing import Any
 
 import ray
 import torch.distributed as dist
-from ray.train.torch import TorchConfig
+from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
-
-from vaeclip.jobs import cluster
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 
 
 class _FileBackend(_TorchBackend):
@@ -33,5 +32,12 @@ class _FileConfig(TorchConfig):
         return _FileBackend
 
 
-def torch_config() -> TorchConfig:
-    return TorchConfig() if cluster.on_cluster() else _FileConfig()
+class PrivateTrainer(TorchTrainer):
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, torch_config=_FileConfig(), **keywords)
+
+    def _create_default_callbacks(self) -> list[Any]:
+        """The cleaner waits in vain for the API server, and all of a private Ray ends with its driver anyway."""
+        return [
+            each for each in super()._create_default_callbacks() if not isinstance(each, PlacementGroupCleanerCallback)
+        ]

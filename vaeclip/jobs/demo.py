@@ -1,0 +1,29 @@
+"""`vaeclip demo`: the whole job, on Ray and with the real encoder, on a corpus that it builds."""
+
+import shlex
+from typing import Any
+
+from vaeclip import storage
+from vaeclip.corpus.synthetic import write_demo_corpus
+from vaeclip.jobs import console
+from vaeclip.jobs.run import run
+from vaeclip.settings import DemoSettings
+
+
+def demo(out: storage.PathLike = "vaeclip-demo", **settings: Any) -> dict[str, Any]:
+    """Build a small synthetic corpus under `out`, and `run` on it. Returns the metrics."""
+    chosen = DemoSettings.of(settings)
+    console.say(
+        "This corpus is synthetic: stock photos, with posts from templates. Its figures say nothing of real posts."
+    )
+    corpus = write_demo_corpus(f"{storage.absolute(out)}/synthetic-corpus")
+    metrics = run(corpus, out, workers=1, **chosen.model_dump())
+    folder = shlex.quote(str(out))
+    console.say(
+        "\nNext:\n"
+        "  vaeclip run YOUR_POSTS.csv --out results    # with columns text, image and label\n"
+        f"  vaeclip audit {folder}/store --out {folder}/audit\n"
+        f"  vaeclip tune {folder}/store --out {folder}/tuned --trials 8\n"
+        "  mlflow ui"
+    )
+    return metrics
