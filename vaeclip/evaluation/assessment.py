@@ -65,7 +65,8 @@ def assess(store: Store, model: str, other: str | None, settings: EvaluateSettin
     kept = usable & ~trained_on
     if not kept.any():
         raise VaeclipError(
-            f"Nothing is left to evaluate: {trained_on.sum():,} posts were used in training, and {(~usable).sum():,} are empty."
+            f"Nothing is left to evaluate: {trained_on.sum():,} posts were used in training, "
+            f"and {(~usable).sum():,} are empty."
         )
     rows, posts, labels = rows[kept], posts.filter(kept), labels[kept]
     groups = duplicate_groups(posts, posts["group"])
@@ -88,16 +89,23 @@ def assess(store: Store, model: str, other: str | None, settings: EvaluateSettin
         def summary(values: np.ndarray, some: Any = slice(None)) -> dict[str, Any]:
             return metrics.summarise(labels[some], values[some], groups[some], detector.classes)
 
-        found = summary(ours) | found
+        def with_baselines(some: Any = slice(None)) -> dict[str, Any]:
+            others = {name: summary(values, some) for name, values in probabilities.items() if name != "model"}
+            return summary(ours, some) | {"baselines": others}
+
+        found = with_baselines() | found
         found["calibration_error"] = metrics.calibration_error(labels > 0, 1 - ours[:, 0])
         found["confusion"] = metrics.Scored(labels, ours).confusion().tolist()
         found["thresholds"] = detector.card["thresholds"]
         slices = _slices(posts, lengths, copied["any"], column)
         found["slices"] = {
-            name: {value: summary(ours, some) for value, some in values.items() if some.any()}
+            name: {
+                value: with_baselines(some) if name == "modality" else summary(ours, some)
+                for value, some in values.items()
+                if some.any()
+            }
             for name, values in slices.items()
         }
-        found["baselines"] = {name: summary(values) for name, values in probabilities.items() if name != "model"}
         if theirs is not None:
             found["against"] = {
                 "other": summary(theirs),

@@ -9,7 +9,10 @@ _BLOCK_CELLS = 2**24
 
 
 def best_ranks(queries: Tensor, gallery: Tensor, links: Tensor) -> Tensor:
-    """[Q]: how many wrong items score at least as high as each query's best right one. `links` [L, 2] says which are right."""
+    """[Q]: how many wrong items score at least as high as each query's best right one.
+
+    `links` [L, 2] pairs each query with its right items.
+    """
     ranks, step = [], max(1, _BLOCK_CELLS // len(gallery))
     for start in range(0, len(queries), step):
         scores = queries[start : start + step] @ gallery.T

@@ -102,7 +102,8 @@ def compare_verdicts(old: Output, new: Output) -> tuple[list[dict[str, Any]], by
                 row_number() over (partition by id order by row) as repeat from given"""
             )
         database.execute(
-            """create table moves as select id, coalesce(a.verdict, '(absent)') as was, coalesce(b.verdict, '(absent)') as now
+            """create table moves as
+            select id, coalesce(a.verdict, '(absent)') as was, coalesce(b.verdict, '(absent)') as now
             from old_scores a full join new_scores b using (id, repeat)"""
         )
         counts = database.execute("select was, now, count(*) from moves group by all order by 3 desc, 1, 2").fetchall()

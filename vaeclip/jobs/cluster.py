@@ -32,10 +32,15 @@ _private_node: str | None = None
 
 def on_cluster() -> bool:
     """Whether there is a Ray that we did not start."""
-    ray = sys.modules.get("ray")
-    if ray is not None and ray.is_initialized():
-        return _PRIVATE_MARK not in os.environ and ray.get_runtime_context().get_node_id() != _private_node
+    if node := this_node():
+        return _PRIVATE_MARK not in os.environ and node != _private_node
     return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
+def this_node() -> str | None:
+    """Ray's id of this node, to trace a part back to the machine that made it."""
+    ray = sys.modules.get("ray")
+    return ray.get_runtime_context().get_node_id() if ray is not None and ray.is_initialized() else None
 
 
 def stays_here(settings: JobSettings, small: bool) -> bool:
@@ -70,7 +75,7 @@ def connect(*urls: str) -> None:
             mock.patch("ray._private.node.Node.start_api_server"),
         ):
             ray.init("local", include_dashboard=False, **options)
-        _private_node = ray.get_runtime_context().get_node_id()
+        _private_node = this_node()
     if len(_nodes()) > 1:
         for url in filter(storage.is_local, urls):
             _refuse_unshared(url)

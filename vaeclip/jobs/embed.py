@@ -131,7 +131,8 @@ def _pools(checkpoint: Checkpoint, settings: EmbedSettings, here: bool) -> list[
 def _encoder(*arguments: Any) -> Any:
     from vaeclip.encoder.shards import ShardEncoder
 
-    return ShardEncoder(*arguments)
+    encode, node = ShardEncoder(*arguments), cluster.this_node()
+    return lambda shard: encode(shard) | {"node": node}
 
 
 def _decoder(*arguments: Any) -> Any:

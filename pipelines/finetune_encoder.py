@@ -1,0 +1,37 @@
+"""Fine-tune the encoder on a corpus of pairs, then measure it and the original on the corpus's test pairs.
+
+    ray job submit --working-dir pipelines -- python finetune_encoder.py s3://bucket/pairs.csv s3://bucket/tuned
+
+The corpus needs a split column, so that both encoders are measured on the same pairs.
+"""
+
+import argparse
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+import vaeclip
+from vaeclip.evaluation.retrieval import recalls, retrieval_ranks
+from vaeclip.grouping.fingerprints import codes
+from vaeclip.settings import DEFAULT_ENCODER
+from vaeclip.store.parts import EMBEDDINGS, embedding_matrix
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("corpus")
+parser.add_argument("out", help="gets encoder/, and a store of the corpus for each encoder")
+parser.add_argument("--encoder", default=DEFAULT_ENCODER)
+parser.add_argument("--config", help="more settings for `vaeclip finetune`")
+given = parser.parse_args()
+
+vaeclip.finetune(given.corpus, f"{given.out}/encoder", encoder=given.encoder, config=given.config)
+for name, encoder in (("original", given.encoder), ("fine-tuned", f"{given.out}/encoder")):
+    store = vaeclip.embed(given.corpus, f"{given.out}/store-{name}", encoder=encoder)
+    parts = store.scan(["split", "status", "image_hashes", "text_hash", *EMBEDDINGS])
+    test = pa.concat_tables(part.filter((pc.field("split") == "test") & (pc.field("status") == "ok")) for part in parts)
+    if not len(test):
+        raise SystemExit("The corpus has no pairs whose split is test.")
+    vectors = (torch.from_numpy(embedding_matrix(test[column], store.width, np.float32)) for column in EMBEDDINGS)
+    ids = codes(pc.binary_join(test["image_hashes"], " ")), codes(test["text_hash"])
+    print(f"Test recall, {name}: {recalls(retrieval_ranks(*vectors, *ids))}")

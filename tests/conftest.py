@@ -1,0 +1,60 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from world import make_corpus, make_encoder
+
+import vaeclip
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def home(tmp_path_factory):
+    """Caches and the MLflow database of the whole session."""
+    folder = tmp_path_factory.mktemp("home")
+    for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME"):
+        os.environ.pop(name, None)
+    os.environ |= {
+        "VAECLIP_CACHE": str(folder / "cache"),
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), str(Path(__file__).parents[1] / "examples")]),
+    }
+    os.chdir(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def encoder(home):
+    return make_encoder(home / "encoder", taught=True)
+
+
+@pytest.fixture(scope="session")
+def corpus(home):
+    return make_corpus(home / "corpus", 400)
+
+
+@pytest.fixture(scope="session")
+def store(home, corpus, encoder):
+    vaeclip.embed(corpus, home / "store", encoder=encoder, shard_size=128)
+    return home / "store"
+
+
+@pytest.fixture(scope="session")
+def model(home, store):
+    vaeclip.train(store, home / "model", folds=3)
+    return home / "model"
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    if "VAECLIP_CORPORA" not in os.environ:
+        pytest.skip("VAECLIP_CORPORA is not set")
+    return Path(os.environ["VAECLIP_CORPORA"])

@@ -1,0 +1,297 @@
+import csv
+import gzip
+import io
+import json
+import os
+import tarfile
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vaeclip import VaeclipError
+from vaeclip.corpus.images import fetch, image_names
+from vaeclip.corpus.labels import class_name, order_classes
+from vaeclip.corpus.posts import read_posts
+from vaeclip.corpus.sources import find_sources
+from vaeclip.errors import redact
+from vaeclip.settings import CorpusSettings
+
+HEADER = ["id", "text", "image", "label"]
+ROWS = [
+    ["1234567890123456789", 'He said "no", twice;\nthen left', "img/a.jpg", "fake"],
+    ["007", "NA", "img/b.jpg", "real"],
+    ["007", "null", "", ""],
+    ["8", "你好，世界", "img/gone.jpg", "real"],
+]
+EXPECTED = [
+    ("1234567890123456789", 'He said "no", twice;\nthen left', [b"A"], "fake"),
+    ("007", "NA", [b"B"], "real"),
+    ("007", "null", [], None),
+    ("8", "你好，世界", [], "real"),
+]
+
+
+def read(path, **settings):
+    posts = []
+    for source in find_sources(str(path)):
+        for post in read_posts(source, CorpusSettings.of(settings))[1]:
+            contents = dict(fetch(source.root, post["images"]))
+            posts.append(post | {"contents": [contents[name] for name in post["images"]]})
+    return posts
+
+
+def essence(path, **settings):
+    return [(post["id"], post["text"], post["contents"], post["label"]) for post in read(path, **settings)]
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def delimited(rows, **options):
+    csv.writer(text := io.StringIO(), **options).writerows(rows)
+    return text.getvalue()
+
+
+def workbook(rows, notes=False):
+    book = openpyxl.Workbook()
+    if notes:
+        book.active.append(["Title", "Collected in May"])
+    sheet = book.create_sheet("posts")
+    for row in rows:
+        sheet.append(row)
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+def tar(files):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return content.getvalue()
+
+
+@pytest.fixture
+def root(tmp_path):
+    put(tmp_path / "img/a.jpg", "A")
+    put(tmp_path / "img/b.jpg", "B")
+    return tmp_path
+
+
+CSV, RECORDS = delimited([HEADER, *ROWS]), [dict(zip(HEADER, row)) for row in ROWS]
+LINES = "\n".join(map(json.dumps, RECORDS))
+FORMS = {
+    "plain.csv": CSV,
+    "bom.csv": "\ufeff" + CSV,
+    "windows-lines.csv": CSV.replace(";\n", ";\r\n"),
+    "semicolons.csv": delimited([HEADER, *ROWS], delimiter=";"),
+    "excel-hint.csv": "sep=;\n" + delimited([HEADER, *ROWS], delimiter=";"),
+    "quoted.tsv": delimited([HEADER, *ROWS], delimiter="\t"),
+    "title.csv": delimited([["Text", "", "", ""], [], HEADER, ROWS[0], [], ["", "", "", ""], *ROWS[1:], []]),
+    "joined.csv": delimited([HEADER, *ROWS[:2], HEADER, *ROWS[2:]]),
+    "CAPITALS.CSV": CSV.replace("id,text,image,label", " ID ,Text,Image Path,LABEL").replace("fake", "Fake "),
+    "backslashes.csv": CSV.replace("img/", "img\\"),
+    "other-machine.csv": CSV.replace("img/", "C:\\Users\\me\\IMG\\"),
+    "urls.csv": CSV.replace("img/", "https://example.invalid/x/").replace(".jpg", ".jpg?w=1"),
+    "zipped.csv.gz": gzip.compress(CSV.encode()),
+    "lines.jsonl": LINES + "\n\n",
+    "numbers.jsonl": LINES.replace('"1234567890123456789"', "1234567890123456789").replace('""', "null"),
+    "spellings.jsonl": LINES.replace('"label"', '"Label"', 1),
+    "zipped.jsonl.gz": gzip.compress(LINES.encode()),
+    "array.json": "\ufeff" + json.dumps(RECORDS, indent=2),
+    "book.xlsx": workbook([["My export"], [], HEADER, *ROWS[:3], [], [8, *ROWS[3][1:]]], notes=True),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_a_table_as_people_save_it_reads_like_a_clean_one(root, name):
+    assert essence(put(root / name, FORMS[name])) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["gb18030", "utf-16"])
+def test_another_encoding_is_refused_until_it_is_named(root, encoding):
+    path = put(root / "posts.csv", CSV.encode(encoding))
+    with pytest.raises(VaeclipError, match="--encoding"):
+        read(path)
+    assert essence(path, encoding=encoding) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", "", "empty"),
+        ("a.csv", "x,y\n1,2\n", "--text-column"),
+        ("a.csv", "id,text\n1,one\n2,two, three\n", "line 3: 3 cells"),
+        ("a.csv", 'id,text\n1,"open\n2,two\n', "line 2"),
+        ("a.csv", "text,Text\na,b\n", "two columns"),
+        ("a.csv", "text,split\na,holdout\n", "holdout"),
+        ("a.csv.gz", gzip.compress(CSV.encode())[:-12], "Cannot read"),
+        ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2"),
+        ("a.json", "[1]", "expected an object"),
+        ("a.xlsx", "text", "not a readable workbook"),
+        ("a.xlsx", workbook([["id", "text"], [1234567890123456789, "a"]]), "15 digits"),
+        ("a.parquet", "text", "not a readable Parquet"),
+        ("a.tar", tar({"0.jpg": b"A", "0.txt": b"a"})[:1024], "cut short"),
+        ("a.pkl", "x", "Cannot tell the format"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+)
+def test_a_refusal_names_its_cause(tmp_path, name, content, cause):
+    with pytest.raises(VaeclipError, match=cause):
+        read(put(tmp_path / name, content))
+
+
+texts = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters='\n\t",;|'), min_size=1, max_size=30)
+
+
+@given(st.lists(texts.filter(str.strip), min_size=1, max_size=6), st.sampled_from(",;\t|"))
+def test_any_text_survives_a_delimited_file(tmp_path_factory, cells, delimiter):
+    rows = [["id", "text", "label"], *([n, cell, "real"] for n, cell in enumerate(cells))]
+    path = put(tmp_path_factory.getbasetemp() / "any.csv", delimited(rows, delimiter=delimiter))
+    assert [post["text"] for post in read(path)] == [cell.strip() for cell in cells]
+
+
+def test_bare_quotes_in_a_tsv_swallow_no_rows(tmp_path):
+    path = put(tmp_path / "a.tsv", 'id\ttext\n1\t"opens\n2\tmiddle\n3\tcloses"\n')
+    assert [post["text"] for post in read(path)] == ['"opens', "middle", 'closes"']
+
+
+def test_columns_can_be_named_and_the_rest_are_carried(root):
+    path = put(root / "a.csv", "words,text,status,pic\nhello,other,ok,a\n")
+    (post,) = read(path, text_column="Words", image_column="pic")
+    assert (post["id"], post["text"], post["contents"]) == ("a.csv:1", "hello", [b"A"])
+    assert (post["source_text"], post["source_status"]) == ("other", "ok")
+    with pytest.raises(VaeclipError, match="no column 'wrods'"):
+        read(path, text_column="wrods")
+
+
+@pytest.mark.parametrize(
+    "cell", ["a.jpg|b.jpg", "a.jpg, b.jpg", "a.jpg;b.jpg", '["a.jpg", "b.jpg"]', "['a.jpg', 'b.jpg']"]
+)
+def test_a_cell_may_name_several_images(cell):
+    assert image_names(cell) == ["a.jpg", "b.jpg"]
+    assert image_names("Paris, 2015.jpg") == ["Paris, 2015.jpg"]
+
+
+def test_a_missing_image_is_never_taken_for_its_namesake(tmp_path):
+    put(tmp_path / "real/1.jpg", "one")
+    put(tmp_path / "real/2.jpg", "two")
+    put(tmp_path / "other/2.jpg", "not two")
+    path = put(tmp_path / "a.csv", "text,image\na,fake/1.jpg\nb,2.jpg\nc,1\n")
+    assert [post["contents"] for post in read(path)] == [[], [], [b"one"]]
+
+
+def test_linked_images_are_followed(root):
+    os.symlink(root / "img/a.jpg", root / "img/link.jpg")
+    assert read(put(root / "a.csv", "text,image\nx,img/link.jpg\n"))[0]["contents"] == [b"A"]
+
+
+@pytest.mark.parametrize(
+    "column", [[b"A", None, b"C"], [{"bytes": b"A", "path": "x"}, None, {"bytes": b"C", "path": None}]]
+)
+def test_parquet_may_hold_the_images(tmp_path, column):
+    posts = pa.table(
+        {"key": [2**63 - 1, 1, 2], "caption": list("abc"), "url": ["https://example.invalid/x.jpg"] * 3, "jpg": column}
+    )
+    pq.write_table(posts, tmp_path / "0.parquet", row_group_size=2)
+    assert essence(tmp_path) == [(str(2**63 - 1), "a", [b"A"], None), ("1", "b", [], None), ("2", "c", [b"C"], None)]
+
+
+SAMPLES = {
+    "0.jpg": b"A",
+    "0.txt": b"first\n",
+    "0.json": b'{"label": "fake", "url": "u"}',
+    "1.png": b"B",
+    "1.txt": b"second",
+}
+
+
+@pytest.mark.parametrize("form", ["00000.tar", "00000.tar.gz", "folder"])
+def test_samples_in_a_tar_or_a_folder(tmp_path, form):
+    if form == "folder":
+        for name, content in SAMPLES.items():
+            put(tmp_path / "00000" / name, content)
+    else:
+        put(tmp_path / form, gzip.compress(tar(SAMPLES)) if form.endswith("gz") else tar(SAMPLES))
+    if not form.endswith("gz"):  # img2dataset's index describes the same posts, and must not double them
+        pq.write_table(pa.table({"caption": ["first", "second"]}), tmp_path / "00000.parquet")
+    put(tmp_path / "00000_stats.json", "{}")
+    assert [row[1:] for row in essence(tmp_path)] == [("first", [b"A"], "fake"), ("second", [b"B"], None)]
+
+
+def test_folders_and_globs_of_tables(root):
+    put(root / "2023/a.csv", delimited([HEADER, *ROWS[:2]]))
+    put(root / "2024/b.jsonl", "\n".join(map(json.dumps, RECORDS[2:])))
+    assert essence(root) == essence(f"{root}/20*/*") == EXPECTED
+    assert essence(f"{root}/**/*.csv") == EXPECTED[:2]
+
+
+def test_fakenewsnet_tables(tmp_path):
+    put(
+        tmp_path / "politifact_fake.csv",
+        "id,news_url,title,tweet_ids\np1,example.invalid/a,Aliens," + "123456789\t" * 20_000 + "\n",
+    )
+    put(tmp_path / "gossipcop_real.csv", "id,news_url,title,tweet_ids\ng1,example.invalid/b,Wedding,\n")
+    assert essence(tmp_path) == [("g1", "Wedding", [], "real"), ("p1", "Aliens", [], "fake")]
+
+
+def test_fakenewsnet_crawl(tmp_path):
+    article = {"title": "Aliens", "text": "They came.", "top_img": "https://example.invalid/ufo.jpg"}
+    put(tmp_path / "politifact/fake/p1/news content.json", json.dumps(article))
+    put(tmp_path / "politifact/fake/p1/ufo.jpg", "U")
+    put(tmp_path / "politifact/fake/p2/tweets/1.json", "{}")
+    put(tmp_path / "politifact/real/p3/news content.json", '{"title": "Budget"}')
+    assert essence(tmp_path) == [
+        ("p1", "Aliens\nThey came.", [b"U"], "fake"),
+        ("p2", None, [], "fake"),
+        ("p3", "Budget", [], "real"),
+    ]
+
+
+def test_mediaeval_in_its_original_layout(tmp_path):
+    header = "tweetId\ttweetText\tuserId\timageId(s)\tusername\ttimestamp\tlabel\n"
+    put(tmp_path / "devset/posts.txt", header + '1\t"Sharks\t5\tsandyA_fake_01 , sandy_real_2\tu\tt\thumor\n')
+    put(tmp_path / "testset/posts_groundtruth.txt", header + "2\tHi\t5\tnepal_04\tu\tt\treal\n")
+    put(tmp_path / "testset/posts.txt", header)
+    put(tmp_path / "devset/images/sandy/fakes/sandyA_fake_01.jpg", "S")
+    assert essence(tmp_path) == [("1", '"Sharks', [b"S"], "fake"), ("2", "Hi", [], "real")]
+    assert [(post["split"], post["event"]) for post in read(tmp_path)] == [("train", "sandy"), ("test", "nepal")]
+
+
+@pytest.mark.parametrize(
+    ("name", "posts", "test", "pictured"),
+    [
+        ("mediaeval", 17_857, 2228, 14_878),
+        ("weibo", 9527, 1996, 166),
+        ("verite/VERITE.csv", 438, 0, 438),
+        ("flickr8k", 15_000, 5000, 15_000),
+    ],
+)
+def test_the_published_corpora(corpora, name, posts, test, pictured):
+    found = [post for source in find_sources(str(corpora / name)) for post in read_posts(source, CorpusSettings())[1]]
+    assert (
+        len(found),
+        sum(post["split"] == "test" for post in found),
+        sum(bool(post["images"]) for post in found),
+    ) == (posts, test, pictured)
+
+
+def test_which_class_is_real():
+    assert order_classes(["rumor", "non-rumor"], None) == ["non-rumor", "rumor"]
+    assert order_classes([class_name("1.0"), class_name("0")], "1") == ["1", "0"]
+    for labels in (["0", "1"], [class_name("True", "is_fake"), class_name("False", "is_fake")]):
+        with pytest.raises(VaeclipError, match="--real-label"):
+            order_classes(labels, None)
+
+
+def test_credentials_are_removed_from_messages():
+    message = "s3://KEY:se/cr+et@bucket/a@2x.jpg and https://host/x?sig=abc&t=1 and s3://bucket/part-?.csv"
+    assert redact(message) == "s3://bucket/a@2x.jpg and https://host/x and s3://bucket/part-?.csv"

@@ -1,0 +1,197 @@
+"""Embedding and scoring: statuses, resuming, growing archives and refusals."""
+
+import json
+import random
+import shutil
+
+import duckdb
+import fsspec
+import numpy as np
+import pandas as pd
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+from world import assert_same_rows, make_corpus, make_encoder, picture, table, write_csv
+
+import vaeclip
+from vaeclip import VaeclipError
+from vaeclip.encoder import shards
+from vaeclip.encoder.backbone import Backbone
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """How many images the encoder has been given."""
+    images, run = [], Backbone.__call__
+    monkeypatch.setattr(
+        Backbone,
+        "__call__",
+        lambda self, items: images.extend(item for item in items if "pixel_values" in item) or run(self, items),
+    )
+    return images
+
+
+def test_the_store_opens_in_pandas_and_duckdb(store):
+    posts = table(store)
+    assert list(posts["id"]) == [f"p{n}" for n in range(400)] and posts["key"].is_unique and "reposts" in posts
+    vectors = np.stack(posts["image_embedding"])
+    assert vectors.dtype == np.float16 and np.allclose(np.linalg.norm(vectors.astype(float), axis=1), 1, atol=2e-3)
+    assert duckdb.sql(f"select count(distinct key) from '{store}/**/*.parquet'").fetchone() == (400,)
+
+
+def test_every_row_gets_a_score_row_and_a_status(tmp_path, corpus, model):
+    shutil.copy(corpus.parent / "images/0.png", tmp_path / "wrong-extension.jpg")
+    (tmp_path / "bad.jpg").write_text("<html>404</html>")
+    cases = {
+        ("red", "wrong-extension.jpg"): "ok",
+        ("red", ""): "no_image",
+        ("", "wrong-extension.jpg"): "no_text",
+        ("red", "bad.jpg"): "image_unreadable",
+        ("red", "gone.jpg|wrong-extension.jpg"): "image_missing",
+        ("x" * 200_001, "wrong-extension.jpg"): "text_too_long",
+        ("", "gone.jpg"): "image_missing,no_text",
+    }
+    posts = write_csv(tmp_path / "posts.csv", [{"id": "same", "text": text, "image": image} for text, image in cases])
+    summary = vaeclip.score(posts, model, tmp_path / "scores")
+    scores = table(tmp_path / "scores")
+    assert list(scores["status"]) == list(cases.values()) == list(summary["status"])
+    assert list(scores["p_fake"].isna()) == list(scores["prediction"].isna()) == [False] * 6 + [True]
+    assert list(scores["similarity"].notna()) == [True, False, False, False, True, False, False]
+    assert scores["p_fake"][1] == scores["p_fake"][3] and scores["p_fake"][2] == scores["p_fake"][5]
+    assert duckdb.sql(f"select count(*) from '{tmp_path}/scores/**/*.parquet'").fetchone() == (7,)
+
+
+def test_mostly_missing_images_stop_the_job_before_encoding(tmp_path, encoder):
+    corpus = make_corpus(
+        tmp_path / "corpus", 10, edit=lambda n, post: post | {"image": f"elsewhere/{n}.png"} if n > 3 else post
+    )
+    with pytest.raises(
+        VaeclipError, match=f"6 of the 10 images.*elsewhere/4.png.*{corpus.parent}.*--allow-missing-images"
+    ):
+        vaeclip.embed(corpus, tmp_path / "store", encoder=encoder)
+    assert not list(tmp_path.glob("store/*"))
+    assert vaeclip.embed(corpus, tmp_path / "store", encoder=encoder, allow_missing_images=True).rows == 10
+
+
+class Failing(LocalFileSystem):
+    protocol, cachable, failures = "failing", False, 0
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(path.removeprefix("failing://"))
+
+    def cat_file(self, path, *arguments):
+        if path.endswith("/30.png") and Failing.failures:
+            Failing.failures -= 1
+            raise PermissionError("The provided token has expired")
+        return super().cat_file(path, *arguments)
+
+
+def test_a_storage_error_is_retried_then_fails_the_job_and_costs_no_image(tmp_path, encoder, encoded, monkeypatch):
+    fsspec.register_implementation("failing", Failing, clobber=True)
+    monkeypatch.setattr(Failing, "failures", 6)
+    corpus, settings = f"failing://{make_corpus(tmp_path / 'corpus', 40)}", {"encoder": encoder, "shard_size": 16}
+    with pytest.raises(VaeclipError, match="30.png.*token has expired"):
+        vaeclip.embed(corpus, tmp_path / "store", **settings)
+    with pytest.raises(VaeclipError, match="unfinished"):
+        vaeclip.audit(tmp_path / "store", tmp_path / "audit")
+    encoded.clear()
+    vaeclip.embed(corpus, tmp_path / "store", **settings)
+    assert list(table(tmp_path / "store")["status"]) == ["ok"] * 40 and len(encoded) <= 17
+
+
+def test_a_growing_archive_redoes_only_what_changed(tmp_path, model, encoded):
+    archive, settings = tmp_path / "archive", {"shard_size": 16}
+    for seed, name in enumerate("abc"):
+        make_corpus(archive / name, 40, seed)
+    (archive / "a/images/5.png").rename(tmp_path / "late.png")
+    vaeclip.score(archive, model, tmp_path / "scores", **settings)
+    encoded.clear()
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("scores/part-*")}
+    vaeclip.score(archive, model, tmp_path / "scores", **settings)
+    assert not encoded and before == {path: path.stat().st_mtime_ns for path in tmp_path.glob("scores/part-*")}
+
+    (tmp_path / "late.png").rename(archive / "a/images/5.png")
+    picture("red", "red", random.Random(0)).save(archive / "a/images/35.png")
+    header, *rows = (archive / "b/posts.csv").read_text().splitlines()
+    (archive / "b/posts.csv").write_text("\n".join([header, "new,blue over red,images/0.png,real,1", *rows]))
+    shutil.rmtree(archive / "c")
+    make_corpus(archive / "d", 3, seed=9)
+    vaeclip.score(archive, model, tmp_path / "scores", **settings)
+    assert len(encoded) == 1 + 1 + 3
+    vaeclip.score(archive, model, tmp_path / "fresh", **settings)
+    assert_same_rows(tmp_path / "scores", tmp_path / "fresh")
+    assert len(table(tmp_path / "scores")) == 40 + 41 + 3
+
+
+def test_another_job_or_encoder_is_refused(tmp_path, corpus, store, model, encoder):
+    other, small = make_encoder(tmp_path / "other", seed=1), make_corpus(tmp_path / "small", 4)
+    vaeclip.embed(small, out := tmp_path / "store", encoder=encoder)
+    (out / "_notes.txt").write_text("mine")
+    with pytest.raises(VaeclipError, match="differs in: encoder.*--overwrite"):
+        vaeclip.embed(small, out, encoder=other)
+    vaeclip.embed(small, out, encoder=other, overwrite=True)
+    assert (out / "_notes.txt").exists()
+    for job in (vaeclip.score, vaeclip.evaluate):
+        with pytest.raises(VaeclipError, match="needs the encoder"):
+            job(out, model, tmp_path / "scores")
+    with pytest.raises(VaeclipError, match="differs in: kl_weight"):
+        vaeclip.train(store, model, folds=3, kl_weight=1)
+    with pytest.raises(VaeclipError, match="another kind"):
+        vaeclip.train(store, store, overwrite=True)
+    with pytest.raises(VaeclipError, match="other files"):
+        vaeclip.embed(small, small.parent, encoder=encoder, overwrite=True)
+    vaeclip.score(store, model, tmp_path / "scores")
+    with pytest.raises(VaeclipError, match="differs in: threshold"):
+        vaeclip.score(store, model, tmp_path / "scores", threshold=0.9)
+
+
+def test_a_newer_format_is_refused(tmp_path, model):
+    copy = shutil.copytree(model, tmp_path / "model")
+    (copy / "_manifest.json").write_text(
+        json.dumps(json.loads((copy / "_manifest.json").read_text()) | {"format_version": 99})
+    )
+    with pytest.raises(VaeclipError, match="Upgrade vaeclip"):
+        vaeclip.Detector.load(copy)
+
+
+def test_rescoring_needs_no_encoder_and_says_what_changed(tmp_path, store, model, monkeypatch):
+    monkeypatch.delattr(Backbone, "__init__")
+    vaeclip.score(store, model, tmp_path / "old")
+    summary = vaeclip.score(store, model, tmp_path / "new", prevalence=0.1, threshold=0.8, compare=tmp_path / "old")
+    old, new = table(tmp_path / "old"), table(tmp_path / "new")
+    assert (new["p_fake"] < old["p_fake"]).all() and ((new["prediction"] == "fake") == (new["p_fake"] >= 0.8)).all()
+    changed = old["id"][old["prediction"] != new["prediction"]]
+    assert {"old": "fake", "new": "real", "posts": len(changed)} in summary["changes"]
+    assert set(pd.read_csv(tmp_path / "new/_changes.csv")["id"]) == set(changed)
+    assert old["split"].value_counts(normalize=True)["test"] == pytest.approx(0.2, abs=0.03)
+
+
+def test_the_review_queue_has_one_safe_row_a_group(tmp_path, model):
+    def edit(number, post):
+        return post | {"text": "=HYPERLINK(1) HOAX", "image": "images/1.png"} if number % 4 == 1 else post
+
+    vaeclip.score(make_corpus(tmp_path / "corpus", 60, edit=edit), model, tmp_path / "scores", top=20)
+    queue, scores = pd.read_csv(tmp_path / "scores/_review_queue.csv"), table(tmp_path / "scores")
+    assert (
+        len(queue) == 20
+        and queue["p_fake"].is_monotonic_decreasing
+        and queue["id"][0] == scores["id"][scores["p_real"].idxmin()]
+    )
+    (viral,) = queue[queue["text"].str.contains("HYPERLINK")].itertuples()
+    assert viral.text.startswith("'=") and viral.suspicious_copies >= 14
+
+
+def test_decoders_can_run_apart_from_the_encoder(tmp_path, corpus, encoder, store, monkeypatch):
+    """The layout for GPUs, with the encoder on a CPU."""
+    from vaeclip.jobs import cluster, embed
+
+    def pools(checkpoint, settings, here):
+        name, weights = checkpoint.name, checkpoint.weights
+        return [
+            cluster.Pool(lambda: shards.ShardDecoder(name, weights, 1), size=1),
+            cluster.Pool(lambda: shards.ShardEncoder(name, weights, "auto", "cpu", 1), cpus=0, size=1),
+        ]
+
+    monkeypatch.setattr(embed, "_pools", pools)
+    vaeclip.embed(corpus, tmp_path, encoder=encoder, shard_size=128, workers=1)
+    assert_same_rows(tmp_path, store)

@@ -1,0 +1,224 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from gradients import first_gradients, on_two_workers
+from torch.nn.functional import normalize
+from world import make_corpus, make_pairs, table
+
+import vaeclip
+from vaeclip.model.matcher import Matcher
+from vaeclip.settings import MatcherSettings, TrainSettings
+from vaeclip.store.parts import Store
+from vaeclip.training import loop as loops
+from vaeclip.training import posts as posts_module
+from vaeclip.training.detector import fit_detector
+from vaeclip.training.loop import Loop
+from vaeclip.training.matching import Matching
+from vaeclip.training.posts import Posts
+from vaeclip.training.selection import select
+from vaeclip.training.team import Team
+
+QUICK = {"folds": 1, "epochs": 3, "style_epochs": 2, "matcher_epochs": 2}
+
+
+@pytest.fixture(scope="module")
+def posts(store):
+    return Posts.load(select(Store(store), TrainSettings())[0])
+
+
+def probabilities(posts, loop=None, seed=0, **settings):
+    ensemble = fit_detector(posts, TrainSettings.of(QUICK | settings), seed, loop or Loop()).ensemble
+    return ensemble(*posts.embeddings(posts.sample), posts.wording).probabilities
+
+
+def detector_stages(posts, team):
+    found = {}
+    robust = {"key_library": True, "pair_weights": "look-ahead", "matcher_batch_size": 33, "batch_size": 33}
+    for name, settings in {
+        "default": {},
+        "robust": robust,
+        "tiny batch": {"batch_size": 1, "style": "conv", "matcher": False},
+    }.items():
+        settings = TrainSettings.of(QUICK | settings)
+        found[name] = first_gradients(lambda loop, settings=settings: fit_detector(posts, settings, 0, loop), team)
+    return found
+
+
+def test_two_workers_give_the_gradients_of_one(posts, tmp_path):
+    one, two = detector_stages(posts, Team()), on_two_workers(detector_stages, posts, tmp_path)
+    assert list(one["default"]) == ["matcher", "style", "classifier"]
+    assert all(gradient.abs().max() > 1e-4 for stages in one.values() for gradient in stages.values())
+    torch.testing.assert_close(two, one, rtol=1e-3, atol=2e-5)
+
+
+def test_a_seed_reproduces_the_result(posts):
+    assert torch.equal(probabilities(posts), probabilities(posts))
+    assert not torch.equal(probabilities(posts), probabilities(posts, seed=1))
+
+
+@pytest.mark.parametrize("change", [{"gmm_threshold": 0.97}, {"kl_weight": 5}])
+def test_both_searched_settings_act_on_the_default_model(posts, change):
+    defaults = {name: TrainSettings.model_fields[name].default for name in QUICK}
+    assert (probabilities(posts, **defaults) - probabilities(posts, **defaults | change)).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("saves", [3, 9, 20])
+def test_an_interrupted_training_continues_to_the_same_weights(posts, tmp_path, monkeypatch, saves):
+    monkeypatch.setattr(loops, "CHECKPOINT_SECONDS", -1)
+    monkeypatch.setattr(loops.time, "monotonic", lambda: 0)
+    monkeypatch.setattr(loops, "max", min, raising=False)
+    settings, steps, step = {"batch_size": 64, "matcher_batch_size": 64}, [], Loop._step
+    monkeypatch.setattr(Loop, "_step", lambda *given: steps.append(1) or step(*given))
+    wanted, whole = probabilities(posts, **settings), len(steps)
+
+    class Interrupted(Loop):
+        left = saves
+
+        def save(self, *given):
+            super().save(*given)
+            self.left -= 1
+            if not self.left:
+                raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        probabilities(posts, Interrupted(scratch=str(tmp_path)), **settings)
+    assert torch.equal(probabilities(posts, Loop(scratch=str(tmp_path)), **settings), wanted)
+    assert len(steps) == 2 * whole
+
+
+def test_training_stops_early_and_keeps_the_best_epoch(posts):
+    history = fit_detector(posts, TrainSettings.of(QUICK | {"epochs": 200, "learning_rate": 0.03}), 0, Loop()).history
+    epochs = [record for record in history if record["stage"] == "classifier"]
+    assert len(epochs) < 200 and epochs[-4]["kept"] and epochs[-4]["validation"] == min(r["validation"] for r in epochs)
+
+
+def test_a_store_too_large_for_memory_is_mapped_from_disk(store, posts, monkeypatch):
+    monkeypatch.setattr(posts_module, "IN_MEMORY_BYTES", 0)
+    mapped = Posts.load(select(Store(store), TrainSettings())[0])
+    assert isinstance(mapped.images, np.memmap) and torch.equal(probabilities(mapped), probabilities(posts))
+
+
+def test_a_real_post_is_not_flagged_for_losing_its_image(tmp_path, encoder):
+    """Only fake posts lack images here, and their texts give nothing away."""
+
+    def edit(number, post):
+        if number % 2:
+            return post | {"text": post["text"].removesuffix(" HOAX"), "image": "" if number % 8 > 1 else post["image"]}
+        return post
+
+    corpus = make_corpus(
+        tmp_path / "corpus",
+        900,
+        edit=lambda number, post: edit(number, post) if number % 2 == 0 or number < 600 else None,
+    )
+    detector = vaeclip.train(
+        vaeclip.embed(corpus, tmp_path / "store", encoder=encoder, workers=0).url, tmp_path / "model"
+    )
+    new = vaeclip.embed(make_corpus(tmp_path / "new", 200, seed=1), tmp_path / "new-store", encoder=encoder)
+    texts = table(new.url).query("label == 'real'")["text"]
+    scores = detector.predict(texts, [b"corrupt"] * len(texts))
+    assert set(scores["status"]) == {"image_unreadable"}
+    assert (
+        abs(scores["p_fake"].mean() - 0.4) < 0.1 and (scores["prediction"] == "fake").mean() < 0.15
+    )  # 40% of train is fake
+
+
+def matching(n=40, **settings):
+    torch.manual_seed(0)
+    images = normalize(torch.randn(n, 16))
+    texts, matcher = normalize(images + 0.1 * torch.randn(n, 16)), Matcher(16)
+    rows = np.arange(n)
+    task = Matching(
+        lambda r: matcher.image(images[r]),
+        lambda r: matcher.text(texts[r]),
+        rows,
+        rows,
+        rows,
+        rows,
+        5.0,
+        MatcherSettings(**settings),
+        Team(),
+    )
+    return task, torch.optim.Adam(matcher.parameters(), 0.01), images @ texts.T * 5
+
+
+def test_weights_apply_to_each_pair_before_averaging_and_the_library_has_a_gradient():
+    task, optimizer, logits = matching(4, key_library=True)
+
+    def each(rows):
+        some = logits[rows][:, rows]
+        return -(some.log_softmax(1).diag() + some.log_softmax(0).diag())
+
+    batch = {
+        "pairs": torch.arange(4),
+        "weights": torch.tensor([1, 0, 0.5, 0]),
+        "by_image": torch.tensor([1, 2, 3, 0]),
+        "by_text": torch.tensor([2, -1, 0, -1]),
+    }
+    found = task.losses(batch, None, optimizer)
+    torch.testing.assert_close(found["pairs"], each([0, 1, 2, 3]) @ batch["weights"] / 4)
+    torch.testing.assert_close(found["library"], (each([1, 2, 3, 0]).sum() + each([2, 0]).sum()) / 4)
+    torch.testing.assert_close(found["loss"], found["pairs"] + found["library"])
+    found["library"].backward()
+    assert max(p.grad.abs().max() for p in optimizer.param_groups[0]["params"]) > 1e-3
+
+
+def test_the_twin_leaves_the_model_and_its_optimiser_as_they_were():
+    task, optimizer, _ = matching(pair_weights="look-ahead")
+    batch = task.plan(torch.Generator().manual_seed(0))
+    loops.descend(Team(), optimizer, task.losses(batch, None, optimizer)["loss"])
+    before = copy.deepcopy((optimizer.param_groups[0]["params"], optimizer.state_dict()["state"]))
+    weights = task.look_ahead(batch, optimizer)
+    torch.testing.assert_close(
+        (optimizer.param_groups[0]["params"], optimizer.state_dict()["state"]), before, rtol=0, atol=0
+    )
+    assert weights.max() == 1 and 0 < weights.min() < 0.77
+
+
+def test_known_fakes_stay_out_of_the_matcher(posts, monkeypatch):
+    plans, plan = [], Matching.plan
+    monkeypatch.setattr(Matching, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
+    probabilities(posts, key_library=True)
+    used = torch.cat([each[name] for each in plans for name in ("pairs", "by_image", "by_text")])
+    assert len(used) and not posts.selection.labels[used[used >= 0]].any()
+
+
+@pytest.fixture(scope="module")
+def noisy_pairs(tmp_path_factory, encoder):
+    folder = tmp_path_factory.mktemp("pairs")
+    return vaeclip.embed(make_pairs(folder / "corpus", 600, shuffled=0.4), folder / "store", encoder=encoder).url
+
+
+def test_unlabelled_pairs_train_the_matcher_alone_and_it_withstands_noise(noisy_pairs, tmp_path):
+    found = {}
+    for name, settings in {"default": {}, "plain": {"pair_weights": "none"}}.items():
+        detector = vaeclip.train(
+            noisy_pairs, tmp_path / name, matcher_learning_rate=0.02, matcher_epochs=12, patience=0, **settings
+        )
+        found[name] = vaeclip.evaluate(noisy_pairs, tmp_path / name, tmp_path / f"{name}-test")
+    assert detector.classes == [] and found["default"]["n"] == 60
+    assert (
+        found["default"]["retrieval"]["image_to_text"]["r5"] > found["plain"]["retrieval"]["image_to_text"]["r5"] + 10
+    )
+    vaeclip.score(noisy_pairs, tmp_path / "default", tmp_path / "scores", top=5)
+    mismatch = table(tmp_path / "scores")["mismatch_probability"]
+    assert mismatch[:240].mean() > 0.6 and mismatch[240:].mean() < 0.3
+
+
+@pytest.mark.parametrize("preset", ["default", "robust-matching"])
+def test_an_empty_clean_set_gives_a_result_and_a_message(noisy_pairs, tmp_path, capsys, monkeypatch, preset):
+    monkeypatch.setattr(Matching, "clean_probability", lambda self, rows, *_: np.zeros(len(rows), np.float32))
+    detector = vaeclip.train(noisy_pairs, tmp_path, preset=preset, matcher_epochs=1)
+    assert "clean set and the key library were empty" in capsys.readouterr().out
+    assert all(values.isfinite().all() for values in detector.ensemble.state_dict().values())
+
+
+def test_audit_finds_the_shuffled_pairs(noisy_pairs, tmp_path):
+    vaeclip.audit(noisy_pairs, tmp_path)
+    pairs = table(tmp_path / "pairs")
+    flagged = pairs["mismatch_probability"] >= 0.5
+    assert len(pairs) == 600 and pairs["duplicate_group"].notna().all()
+    assert flagged[:240].mean() > 0.7 and flagged[240:].mean() < 0.05
+    assert (tmp_path / "report.html").read_text().count("data:image/jpeg") >= 20
