@@ -11,7 +11,7 @@ import torch
 import transformers
 from PIL import Image
 from torch.nn.functional import normalize
-from world import make_encoder, picture
+from world import COLOURS, make_encoder, picture
 
 from vaeclip import VaeclipError
 from vaeclip.encoder import backbone
@@ -40,6 +40,7 @@ def reference(folder, images, texts, length):
     ids = tokenizer(
         [text.lower() if siglip else text for text in texts],
         padding="max_length",
+        padding_side="right",
         max_length=length,
         return_tensors="pt",
         return_attention_mask=not siglip,
@@ -63,8 +64,11 @@ def embedded(encode, contents, texts):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_matches_transformers(tmp_path, family, precision):
     folder, rng = make_encoder(tmp_path, family), random.Random(0)
-    images = [picture("red", "blue", rng).resize(size) for size in ((32, 32), (90, 41), (20, 70), (64, 64), (33, 500))]
-    texts = ["red over blue", "GREEN w1", "w2", "cyan over pink w3 w4 w5", "black"]
+    images = [
+        picture(top, "blue", rng).resize(size)
+        for top, size in zip(COLOURS, ((32, 32), (90, 41), (20, 70), (64, 64), (33, 500)))
+    ]
+    texts = ["red over", "GREEN w1", "w2", "cyan pink", "black"]
     ours = embedded(
         PostEncoder(Backbone(find_checkpoint(folder), precision, threads=2)),
         [saved(image, "PNG") for image in images],

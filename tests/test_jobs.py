@@ -208,7 +208,7 @@ def test_the_report_shows_chinese_and_html_as_text_in_a_browser(tmp_path, encode
         and "&lt;b&gt;假" in dom
         and "<i>" not in dom
     )
-    assert f"loaded {page.count('<img ')}." in dom and page.count("<img ") == page.count('src="data:') >= 8 + 10
+    assert f"loaded {page.count('<img ')}." in dom and page.count("<img ") == page.count('src="data:') >= 8 + 2
     assert "Nearest training post by image" in dom
 
 

@@ -35,7 +35,7 @@ def test_the_store_opens_in_pandas_and_duckdb(store):
     assert list(posts["id"]) == [f"p{n}" for n in range(400)] and posts["key"].is_unique and "reposts" in posts
     vectors = np.stack(posts["image_embedding"])
     assert vectors.dtype == np.float16 and np.allclose(np.linalg.norm(vectors.astype(float), axis=1), 1, atol=2e-3)
-    assert duckdb.sql(f"select count(distinct key) from '{store}/**/*.parquet'").fetchone() == (400,)
+    assert duckdb.sql(f"select count(distinct key) from '{store}/**/*.parquet'").fetchall() == [(400,)]
 
 
 def test_every_row_gets_a_score_row_and_a_status(tmp_path, corpus, model):
@@ -57,7 +57,7 @@ def test_every_row_gets_a_score_row_and_a_status(tmp_path, corpus, model):
     assert list(scores["p_fake"].isna()) == list(scores["prediction"].isna()) == [False] * 6 + [True]
     assert list(scores["similarity"].notna()) == [True, False, False, False, True, False, False]
     assert scores["p_fake"][1] == scores["p_fake"][3] and scores["p_fake"][2] == scores["p_fake"][5]
-    assert duckdb.sql(f"select count(*) from '{tmp_path}/scores/**/*.parquet'").fetchone() == (7,)
+    assert duckdb.sql(f"select count(*) from '{tmp_path}/scores/**/*.parquet'").fetchall() == [(7,)]
 
 
 def test_mostly_missing_images_stop_the_job_before_encoding(tmp_path, encoder):
@@ -189,7 +189,7 @@ def test_decoders_can_run_apart_from_the_encoder(tmp_path, corpus, encoder, stor
         name, weights = checkpoint.name, checkpoint.weights
         return [
             cluster.Pool(lambda: shards.ShardDecoder(name, weights, 1), size=1),
-            cluster.Pool(lambda: shards.ShardEncoder(name, weights, "auto", "cpu", 1), cpus=0, size=1),
+            cluster.Pool(lambda: shards.ShardEncoder(name, weights, "auto", "cpu", 1), size=1),
         ]
 
     monkeypatch.setattr(embed, "_pools", pools)

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 
 import numpy as np
 import pytest
@@ -60,6 +61,10 @@ def test_a_seed_reproduces_the_result(posts):
 
 @pytest.mark.parametrize("change", [{"gmm_threshold": 0.97}, {"kl_weight": 5}])
 def test_both_searched_settings_act_on_the_default_model(posts, change):
+    # Captions that half match, as real ones do. A threshold has nothing to decide where every pair is certain.
+    share = np.linspace(0, 1, len(posts.texts))[:, None]
+    vague = normalize(torch.from_numpy(posts.texts + share * np.roll(posts.texts, 2, 0))).half().numpy()
+    posts = dataclasses.replace(posts, texts=vague)
     defaults = {name: TrainSettings.model_fields[name].default for name in QUICK}
     assert (probabilities(posts, **defaults) - probabilities(posts, **defaults | change)).abs().max() > 1e-3
 
@@ -167,6 +172,7 @@ def test_weights_apply_to_each_pair_before_averaging_and_the_library_has_a_gradi
 
 def test_the_twin_leaves_the_model_and_its_optimiser_as_they_were():
     task, optimizer, _ = matching(pair_weights="look-ahead")
+    optimizer.param_groups[0]["lr"] = 0.1  # long enough a step to harm some key pairs
     batch = task.plan(torch.Generator().manual_seed(0))
     loops.descend(Team(), optimizer, task.losses(batch, None, optimizer)["loss"])
     before = copy.deepcopy((optimizer.param_groups[0]["params"], optimizer.state_dict()["state"]))

@@ -21,7 +21,17 @@ COLOURS = {
     "pink": (250, 120, 220),
     "cyan": (20, 230, 230),
 }
-WORDS = ["<pad>", "<unk>", "<s>", "</s>", "over", "hoax", *COLOURS, *(f"w{n}" for n in range(50))]
+WORDS = [
+    "<pad>",
+    "<unk>",
+    "<s>",
+    "</s>",
+    "over",
+    "hoax",
+    *COLOURS,
+    *(f"w{n}" for n in range(50)),
+    *string.ascii_lowercase,
+]
 VAECLIP = [sys.executable, "-m", "vaeclip"]
 
 
@@ -93,6 +103,7 @@ def make_encoder(folder, family="siglip", seed=0, taught=False, width=32):
         "pad_token_id": 0,
         "bos_token_id": 2,
         "eos_token_id": 3,
+        "initializer_range": 0.2,
     }
     vision = tower | {"patch_size": 8} | ({"num_patches": 16} if family == "siglip2" else {"image_size": 32})
     cropped = {"size": {"shortest_edge": 32}, "crop_size": {"height": 32, "width": 32}}

@@ -19,7 +19,7 @@ def read_workbook(source: Source, settings: CorpusSettings) -> Rows:
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(storage.read(source.url)))
         sheets = [
-            (sheet.name, book.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False))
+            (sheet.name, book.get_sheet_by_name(sheet.name, load_merged_cells=False).to_python(skip_empty_area=False))
             for sheet in book.sheets_metadata
             if sheet.visible == SheetVisibleEnum.Visible
         ]

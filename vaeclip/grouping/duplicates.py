@@ -48,14 +48,18 @@ def near_images(prints: pa.Table) -> Links:
     return np.concatenate([*identical, by_hash, _within(rows, bits, radius)])
 
 
-def near_texts(prints: pa.Table) -> Links:
-    """Closest first. Texts that agree on a band of min-hashes are compared with their neighbours in that bucket."""
+def near_texts(prints: pa.Table, to_earliest: bool = False) -> Links:
+    """Closest first. Of the texts that agree on a band of min-hashes, each is compared with the one before it.
+
+    With `to_earliest`, each is compared with the earliest of them instead.
+    """
     rows, signatures = as_matrix(prints["min_hashes"], np.uint16)
     found, overlaps = np.zeros(0, dtype=np.int64), np.zeros(0)
     for band in signatures.view(np.uint32).T:
         order = np.argsort(band, kind="stable")
         together = np.flatnonzero(band[order[1:]] == band[order[:-1]])
-        first, second = order[together], order[together + 1]
+        earlier = np.searchsorted(band[order], band[order[together]]) if to_earliest else together
+        first, second = order[earlier], order[together + 1]
         overlap = np.count_nonzero(signatures[first] == signatures[second], axis=1) / MIN_HASHES
         pairs = np.concatenate([found, (first * len(rows) + second)[overlap >= TEXT_OVERLAP]])
         found, kept = np.unique(pairs, return_index=True)
@@ -94,11 +98,12 @@ def near_copies(prints: pa.Table, reference: pa.Table) -> dict[str, np.ndarray]:
     """Which posts have a copy or near-copy of their image, and of their text, among the reference posts."""
     both = pa.concat_tables([reference.select(prints.column_names), prints])
     found = {}
-    for side, exact, near in (("image", "image_hashes", near_images), ("text", "text_hash", near_texts)):
+    by_text = np.concatenate([near_texts(both), near_texts(both, to_earliest=True)])
+    for side, exact, near in (("image", "image_hashes", near_images(both)), ("text", "text_hash", by_text)):
         same = components(len(both), [same_value(both[exact])])
         known = np.zeros(len(both), dtype=bool)
         known[same[: len(reference)]] = True
-        links = same[near(both)]
+        links = same[near]
         known[links[known[links].any(axis=1)]] = True
         found[side] = known[same[len(reference) :]]
     return found

@@ -55,6 +55,7 @@ class Proposer(Searcher):
         done = [(trial["settings"], trial["seed"]) for trial in finished]
         self.queue = [trial for trial in fixed if (trial["settings"], trial["seed"]) not in done]
         self.seed, self.space = seed, space
+        self.failure: str | None = None  # a mistake in a trial's settings, which ends the sweep
         self.given: dict[str, Trial] = {}  # the running trials that Optuna did not propose
         _, domains, grids = parse_spec_vars(space)
         self.optuna, self.is_grid = None, not domains
@@ -70,6 +71,8 @@ class Proposer(Searcher):
             self._tell(trial)
 
     def suggest(self, trial_id: str) -> dict[str, Any] | str:
+        if self.failure:
+            return Searcher.FINISHED
         if self.queue:
             return self.given.setdefault(trial_id, self.queue.pop(0))
         if self.optuna:
@@ -81,7 +84,8 @@ class Proposer(Searcher):
         return Searcher.FINISHED
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        error = error or "objective" not in (result or {})
+        if result and "error" in result:
+            self.failure, error = result["error"], True
         if self.optuna and trial_id not in self.given:
             self.optuna.on_trial_complete(trial_id, result, error)
         elif result and not error:
@@ -118,8 +122,8 @@ class _OnFinish(ray.tune.Callback):
 
     def on_trial_complete(self, iteration: int, trials: list[Any], trial: Any, **_: Any) -> None:
         result = trial.last_result
-        if result.get("error"):
-            raise VaeclipError(f"The trial {trial.config['settings']} failed: {result['error']}")
+        if "error" in result:
+            return
         self.finished(
             {
                 "settings": trial.config["settings"],
@@ -172,6 +176,8 @@ class Sweep:
                 failure_config=ray.tune.FailureConfig(max_failures=2),
             ),
         ).fit()
+        if proposer.failure:
+            raise VaeclipError(proposer.failure)
         if results.errors:
             raise RuntimeError(f"A trial failed three times: {results.errors[0]}")
 
@@ -198,4 +204,4 @@ def _trial(trial: Trial, sweep: Sweep) -> None:
             objective = sweep.fit(trial, Loop(report=report, scratch=sweep.scratch))
         ray.tune.report({"objective": objective, "whole": True})
     except VaeclipError as error:
-        ray.tune.report({"error": str(error)})
+        ray.tune.report({"error": f"The trial {trial['settings']} failed: {error}"})
