@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
+import pyarrow.parquet as pq
 
 import vaeclip
-from vaeclip.evaluation.retrieval import recalls, retrieval_ranks
+from vaeclip.evaluation.retrieval import pair_recalls
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("corpus")
@@ -39,7 +39,5 @@ if exact["label"].notna().any():
     )
     print(f"Same verdict on {(first == second).mean():.2%} of {len(first):,} posts")
 else:
-    for precision, posts in zip(precisions, (exact, fast)):
-        vectors = (torch.tensor(np.stack(posts[name])).float() for name in ("image_embedding", "text_embedding"))
-        ids = pd.factorize(posts["image_hashes"].map(tuple))[0], pd.factorize(posts["text_hash"])[0]
-        print(precision, recalls(retrieval_ranks(*vectors, *ids)))
+    for precision in precisions:
+        print(precision, pair_recalls(pq.read_table(given.out / precision)))

@@ -7,16 +7,12 @@ The corpus needs a split column, so that both encoders are measured on the same 
 
 import argparse
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
 import vaeclip
-from vaeclip.evaluation.retrieval import recalls, retrieval_ranks
-from vaeclip.grouping.fingerprints import codes
+from vaeclip.evaluation.retrieval import PAIR_COLUMNS, pair_recalls
 from vaeclip.settings import DEFAULT_ENCODER
-from vaeclip.store.parts import EMBEDDINGS, embedding_matrix
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("corpus")
@@ -28,10 +24,8 @@ given = parser.parse_args()
 vaeclip.finetune(given.corpus, f"{given.out}/encoder", encoder=given.encoder, config=given.config)
 for name, encoder in (("original", given.encoder), ("fine-tuned", f"{given.out}/encoder")):
     store = vaeclip.embed(given.corpus, f"{given.out}/store-{name}", encoder=encoder)
-    parts = store.scan(["split", "status", "image_hashes", "text_hash", *EMBEDDINGS])
+    parts = store.scan(["split", "status", *PAIR_COLUMNS])
     test = pa.concat_tables(part.filter((pc.field("split") == "test") & (pc.field("status") == "ok")) for part in parts)
     if not len(test):
         raise SystemExit("The corpus has no pairs whose split is test.")
-    vectors = (torch.from_numpy(embedding_matrix(test[column], store.width, np.float32)) for column in EMBEDDINGS)
-    ids = codes(pc.binary_join(test["image_hashes"], " ")), codes(test["text_hash"])
-    print(f"Test recall, {name}: {recalls(retrieval_ranks(*vectors, *ids))}")
+    print(f"Test recall, {name}: {pair_recalls(test)}")

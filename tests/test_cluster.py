@@ -23,6 +23,13 @@ from vaeclip.jobs import cluster as jobs_cluster
 from vaeclip.store.parts import Store
 
 SECRET = "v3ry-s3cret"
+# `ray start`, for a second node on loopback. Ray's one switch means both "loopback only" and "a single node".
+LOOPBACK_NODE = """
+import ray, ray.scripts.scripts
+ray._private.ray_constants.ENABLE_RAY_CLUSTER = True
+ray._private.services.node_ip_address_from_perspective = lambda *_: "127.0.0.1"
+ray.scripts.scripts.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +58,16 @@ def site(home, tmp_path_factory):
         def add_node(cpus):
             """A node has a working folder of its own, so /proc/self/cwd is a path that differs between nodes."""
             (folder / "node.log").write_text("")
-            node = start("ray", "start", f"--address=127.0.0.1:{gcs}", f"--num-cpus={cpus}", *common, name="node")
+            node = start(
+                "python",
+                "-c",
+                LOOPBACK_NODE,
+                "start",
+                f"--address=127.0.0.1:{gcs}",
+                f"--num-cpus={cpus}",
+                *common,
+                name="node",
+            )
             wait_for(lambda: "Ray runtime started" in (folder / "node.log").read_text(), node)
             return node
 

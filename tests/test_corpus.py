@@ -285,6 +285,7 @@ def test_the_published_corpora(corpora, name, posts, test, pictured):
 
 
 def test_which_class_is_real():
+    assert list(map(class_name, ["Ｆａｋｅ", " fake.", "NA", "none"])) == ["fake", "fake", None, "none"]
     assert order_classes(["rumor", "non-rumor"], None) == ["non-rumor", "rumor"]
     assert order_classes([class_name("1.0"), class_name("0")], "1") == ["1", "0"]
     for labels in (["0", "1"], [class_name("True", "is_fake"), class_name("False", "is_fake")]):

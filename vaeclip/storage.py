@@ -87,9 +87,9 @@ def retried(operation: Callable[Concatenate[str, P], T]) -> Callable[Concatenate
 
 
 @retried
-def read(url: str, start: int | None = None, end: int | None = None) -> bytes:
+def read(url: str, at_most: int | None = None) -> bytes:
     fs, path = filesystem(url)
-    return fs.cat_file(path, start, end)
+    return fs.cat_file(path, start=0, end=at_most) if at_most else fs.cat_file(path)
 
 
 @contextmanager

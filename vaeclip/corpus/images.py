@@ -153,7 +153,8 @@ def fetch(root: str, references: Iterable[str]) -> Iterator[tuple[str, bytes | N
 
 def _read_file(url: str) -> bytes | None:
     try:
-        return storage.read(url, 0, MAX_IMAGE_BYTES + 1) if (storage.info(url) or {}).get("size", 1) else b""
+        too_large = (storage.info(url) or {"size": 0})["size"] > MAX_IMAGE_BYTES
+        return storage.read(url, MAX_IMAGE_BYTES + 1 if too_large else None)
     except FileNotFoundError:
         return None
 

@@ -1,22 +1,24 @@
 """Class names, and which of them means real."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from vaeclip.corpus.columns import plain
 from vaeclip.errors import VaeclipError
 
 REAL_WORDS = {"real", "true", "nonrumor", "nonrumour", "genuine", "authentic", "truthful", "pristine", "notfake"}
+_UNLABELLED = {"", "na", "n/a", "#n/a", "nan", "null"}  # as R, Excel, pandas and SQL export a blank
 _ASKS_IF_FAKE = re.compile("fake|rumou?r|misinfo|false|mismatch|hoax", re.IGNORECASE)
 
 
 def class_name(cell: str | None, column: str = "") -> str | None:
-    """A label without its case, padding or a spreadsheet's `.0`. Blank means unlabelled."""
-    name = re.sub(r"^(-?\d+)\.0+$", r"\1", (cell or "").strip().lower())
+    """A label without its case, padding, final period or a spreadsheet's `.0`. Blank means unlabelled."""
+    name = re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", cell or "").strip().lower()).removesuffix(".")
     # Under a header such as is_fake, "true" does not mean real. As numbers, they make the user say which is.
     if name in ("true", "false") and _ASKS_IF_FAKE.search(column):
         return str(int(name == "true"))
-    return name or None
+    return None if name in _UNLABELLED else name
 
 
 def order_classes(names: Iterable[str], real_label: str | None) -> list[str]:

@@ -8,15 +8,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
 from vaeclip.detector import NEEDS, Detector, wording
 from vaeclip.errors import VaeclipError
 from vaeclip.evaluation import metrics
 from vaeclip.evaluation.baselines import Baselines
-from vaeclip.evaluation.retrieval import recalls, retrieval_ranks
+from vaeclip.evaluation.retrieval import PAIR_COLUMNS, pair_recalls
 from vaeclip.grouping.duplicates import duplicate_groups, near_copies
-from vaeclip.grouping.fingerprints import FINGERPRINTS, codes, describe, has_image, has_text, identity, image_ids
+from vaeclip.grouping.fingerprints import FINGERPRINTS, describe, has_image, has_text, identity, image_ids
 from vaeclip.settings import EvaluateSettings
 from vaeclip.store.labelled import find_labelled
 from vaeclip.store.parts import Store, read_part
@@ -172,20 +171,18 @@ def _slices(
     return slices
 
 
-@torch.inference_mode()
 def _retrieval(
     store: Store, rows: np.ndarray, posts: pa.Table, detector: Detector, rival: Detector | None
 ) -> dict[str, Any]:
     """In a larger set, a sample of whole images with all their captions."""
-    ids = image_ids(posts), codes(posts["text_hash"])
-    order = np.random.default_rng(0).permutation(ids[0].max() + 1)[ids[0]]
-    some = np.sort(np.argsort(order, kind="stable")[:MOST_FOR_RETRIEVAL])
-    embeddings = detector.embeddings(store.rows_at(rows[some], NEEDS))
+    ids = image_ids(posts)
+    some = np.sort(
+        np.argsort(np.random.default_rng(0).permutation(ids.max() + 1)[ids], kind="stable")[:MOST_FOR_RETRIEVAL]
+    )
+    pairs = store.rows_at(rows[some], PAIR_COLUMNS)
 
     def measured(model: Detector | None) -> dict[str, Any]:
-        matcher = model.ensemble.networks[0].matcher if model else None
-        images, texts = matcher(*embeddings) if matcher else embeddings
-        return {"retrieval": recalls(retrieval_ranks(images, texts, ids[0][some], ids[1][some]))}
+        return {"retrieval": pair_recalls(pairs, model.ensemble.networks[0].matcher if model else None)}
 
     found = measured(detector) | {"retrieval_pairs": len(some), "baselines": {"untrained encoder": measured(None)}}
     return found | ({"against": {"other": measured(rival)}} if rival else {})

@@ -77,7 +77,7 @@ class Plots(dict[str, str]):
     def training(self, history: list[dict[str, Any]]) -> None:
         for stage in dict.fromkeys(record["stage"] for record in history):
             measure = "1 - mean reciprocal rank" if stage == "matcher" else "label loss"
-            with self.axes(f"Training the {stage} (a line a fold; dot: kept)", "epoch", measure) as axes:
+            with self.axes(f"Training: {stage}", "epoch (a line a fold; dots were kept)", measure) as axes:
                 for number, fold in enumerate(sorted({r["fold"] for r in history if r["stage"] == stage})):
                     records = [r for r in history if (r["stage"], r["fold"]) == (stage, fold)]
                     for name, key, colour in (("train", "label", "C1"), ("validation", "validation", "C0")):

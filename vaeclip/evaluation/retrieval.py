@@ -1,9 +1,16 @@
 """Retrieval in both directions, for any number of captions an image."""
 
+from collections.abc import Callable
+
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
+from vaeclip.grouping.fingerprints import codes, image_ids
+from vaeclip.store.parts import EMBEDDINGS, embedding_matrix
+
+PAIR_COLUMNS = [*EMBEDDINGS, "image_hashes", "text_hash"]
 DIRECTIONS = ("image_to_text", "text_to_image")
 _BLOCK_CELLS = 2**24
 
@@ -24,10 +31,10 @@ def best_ranks(queries: Tensor, gallery: Tensor, links: Tensor) -> Tensor:
     return torch.cat(ranks)
 
 
-def retrieval_ranks(images: Tensor, texts: Tensor, image_ids: np.ndarray, text_ids: np.ndarray) -> dict[str, Tensor]:
-    """From [N, D] vectors of N pairs. Each distinct image and each distinct text is one query and one gallery item."""
+def retrieval_ranks(images: Tensor, texts: Tensor, of_image: np.ndarray, of_text: np.ndarray) -> dict[str, Tensor]:
+    """From [N, D] vectors and [N] ids of N pairs. Each distinct image or text is one query and one gallery item."""
     (_, first_image, image), (_, first_text, text) = (
-        np.unique(ids, return_index=True, return_inverse=True) for ids in (image_ids, text_ids)
+        np.unique(ids, return_index=True, return_inverse=True) for ids in (of_image, of_text)
     )
     images, texts, links = (
         images[first_image].cpu(),
@@ -43,6 +50,17 @@ def recalls(ranks: dict[str, Tensor]) -> dict[str, dict[str, float]]:
         direction: {f"r{k}": 100 * (found < k).double().mean().item() for k in (1, 5, 10)}
         for direction, found in ranks.items()
     }
+
+
+def pair_recalls(
+    pairs: pa.Table, matcher: Callable[..., tuple[Tensor, Tensor]] | None = None
+) -> dict[str, dict[str, float]]:
+    """`recalls` for rows of a store that each have an image and a text. They need `PAIR_COLUMNS`."""
+    width = len(pairs["text_embedding"][0])
+    images, texts = (torch.from_numpy(embedding_matrix(pairs[name], width)).float() for name in EMBEDDINGS)
+    with torch.inference_mode():
+        images, texts = matcher(images, texts) if matcher else (images, texts)
+        return recalls(retrieval_ranks(images, texts, image_ids(pairs), codes(pairs["text_hash"])))
 
 
 def recall_sum(ranks: dict[str, Tensor]) -> float:

@@ -103,7 +103,8 @@ def codes(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def image_ids(prints: pa.Table) -> np.ndarray:
-    return codes(pc.if_else(has_image(prints), pc.binary_join(prints["image_hashes"], " "), None))
+    hashes = pc.binary_join(prints["image_hashes"], " ")
+    return codes(pc.if_else(pc.equal(hashes, ""), None, hashes))
 
 
 def content(posts: pa.Table) -> pa.ChunkedArray:
