@@ -99,7 +99,7 @@ class Detector:
 
     def score(self, posts: pa.Table, verdict: VerdictSettings | None = None) -> pa.Table:
         """Scores for rows of a store, which need the columns in `NEEDS`."""
-        verdict = verdict or VerdictSettings()
+        verdict = verdict or VerdictSettings.of({})
         blocks = (posts.slice(start, _ROWS_AT_ONCE) for start in range(0, len(posts) or 1, _ROWS_AT_ONCE))
         found = (self.ensemble(*self.embeddings(block), wording(block), verdict.prevalence) for block in blocks)
         verdicts = Verdicts(*map(torch.cat, zip(*found)))

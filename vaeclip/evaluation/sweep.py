@@ -40,7 +40,7 @@ def sweep_plot(sweep: dict[str, Any], sign: int) -> bytes:
     """A PNG of the objective against each setting."""
     names, centre, noise = list(sweep["best"]["settings"]), sign * sweep["defaults"]["objective"], sweep["seed_noise"]
     trials = [trial for trial in sweep["trials"] if trial["seed"] == sweep["best"]["seed"]]
-    kinds = (
+    kinds: tuple[tuple[str, list[Any], dict[str, Any]], ...] = (
         (
             "stopped early (an interim value)",
             [trial for trial in trials if trial["stopped_early"]],

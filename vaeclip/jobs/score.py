@@ -50,8 +50,7 @@ def score(source: storage.PathLike, model: storage.PathLike, out: storage.PathLi
             # The embeddings stay, for resuming and for the next run. Their suffix hides them from Parquet readers.
             if "precision" not in chosen.model_fields_set and card["encoder"]["precision"] == "fp32":
                 chosen = chosen.model_copy(update={"precision": "fp32"})
-            if output.complete:
-                output.save(complete=False)
+            output.save(complete=False)
             store = embed_sources(source, sources, f"{out}/_store", checkpoint, chosen, suffix=".embedded")
         assert store
         run.log_settings({"source": source, "model": model, "scores": out} | chosen.model_dump())

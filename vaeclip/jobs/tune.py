@@ -80,7 +80,7 @@ def tune(
                     proposer, planned - len(trials), finished
                 )
 
-        sweep = {"run": run.id} | summarise_sweep(trials, defaults, chosen.seed, objective, sign)
+        sweep: dict[str, Any] = {"run": run.id} | summarise_sweep(trials, defaults, chosen.seed, objective, sign)
         storage.write_json(ledger, sweep)
         storage.write(f"{output.url}/sweep.png", sweep_plot(sweep, sign))
         _show(sweep, sign)

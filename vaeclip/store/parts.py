@@ -28,7 +28,7 @@ def embedding_column(vectors: list[np.ndarray | None], width: int) -> pa.Array:
 
 def embedding_matrix(column: pa.ChunkedArray, width: int, dtype: type = np.float16) -> np.ndarray:
     """[N, width], with zeros where the embedding is absent."""
-    matrix = np.zeros((len(column), width), dtype=dtype)
+    matrix: np.ndarray = np.zeros((len(column), width), dtype=dtype)
     matrix[present(column)] = pc.list_flatten(column).to_numpy().reshape(-1, width)
     return matrix
 

@@ -3,7 +3,7 @@
 import functools
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,8 +50,8 @@ class Finetuning:
             raise VaeclipError(
                 "Fine-tuning needs two or more image-text pairs in train and in validation that are not labelled fake."
             )
-        numbered = {name: np.unique(getattr(pairs, name), return_inverse=True)[1] for name in ("image_ids", "text_ids")}
-        pairs = Selection(**vars(pairs) | numbered)
+        images, texts = (np.unique(ids, return_inverse=True)[1] for ids in (pairs.image_ids, pairs.text_ids))
+        pairs = replace(pairs, image_ids=images, text_ids=texts)
         towers = towers_of(load_model(checkpoint))
         depth = min(len(blocks_of(tower)) for tower in towers)
         if isinstance(settings.layers, int) and settings.layers > depth:

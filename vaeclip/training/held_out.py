@@ -68,10 +68,9 @@ class HeldOut:
                 np.concatenate([weights, dropped, dropped]),
                 calibrator.prior.numpy(),
             )
+            used = torch.from_numpy(blind > 0)
             calibrator.fit(
-                Evidence(*(values[blind > 0] for values in evidence)),
-                all_labels[blind > 0],
-                torch.from_numpy(blind[blind > 0]),
+                Evidence(*(values[used] for values in evidence)), all_labels[used], torch.from_numpy(blind)[used]
             )
             logits = calibrator(views[0])
         log_loss = np.average(label_loss(logits, labels).numpy(), weights=self.weights[rows] * self.is_val[rows])

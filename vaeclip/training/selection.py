@@ -1,7 +1,8 @@
 """Which posts of a store a job trains on: their labels, duplicate groups and sides. Holds no embeddings."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +38,7 @@ class Selection:
 
     @property
     def key(self) -> str:
-        content = hashlib.sha256(np.stack([self.rows, self.labels, self.sides, self.groups])).hexdigest()
+        content = hashlib.sha256(np.stack([self.rows, self.labels, self.sides, self.groups]).tobytes()).hexdigest()
         return storage.digest(self.store.fingerprint, self.classes, content)
 
     def summary(self) -> str:
@@ -47,8 +48,10 @@ class Selection:
         )
 
     def take(self, kept: np.ndarray) -> "Selection":
-        arrays = {name: value[kept] for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        return Selection(**vars(self) | arrays)
+        arrays: dict[str, Any] = {
+            name: value[kept] for name, value in vars(self).items() if isinstance(value, np.ndarray)
+        }
+        return replace(self, **arrays)
 
 
 def select(store: Store, settings: SplitSettings, pairs_only: bool = False) -> tuple[Selection, pa.Table, list[str]]:
@@ -87,7 +90,7 @@ def select(store: Store, settings: SplitSettings, pairs_only: bool = False) -> t
         store, rows, classes, labels, sides, groups, duplicates, image_ids(posts), codes(posts["text_hash"]), protocol
     )
     posts = posts.drop_columns(list({"split", "group", column or "group"} - {"id"}))
-    posts = posts.append_column("label", pa.array(classes or [None], pa.string()).take(labels))
+    posts = posts.append_column("label", (pa.array(classes) if classes else pa.nulls(1, pa.string())).take(labels))
     return selection, posts.append_column("side", pa.array(splits.SIDES).take(sides)), labelled.notes
 
 
