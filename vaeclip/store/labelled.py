@@ -4,8 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from vaeclip import storage
 from vaeclip.corpus.labels import class_name
@@ -14,7 +12,7 @@ from vaeclip.corpus.rows import cell_text
 from vaeclip.corpus.sources import find_sources
 from vaeclip.errors import VaeclipError
 from vaeclip.settings import CorpusSettings, LabelSettings, TableSettings
-from vaeclip.store.parts import Store, present, read_part
+from vaeclip.store.parts import Store, read_part
 
 
 @dataclass(frozen=True)
@@ -26,23 +24,20 @@ class Labelled:
 
 def find_labelled(store: Store, settings: LabelSettings) -> Labelled:
     given, conflicting = _read_labels(settings) if settings.labels else ({}, set())
-    named = pa.array([*given, *conflicting], pa.string())
     rows, labels, matched, changed, start = [], [], Counter[str](), [], 0
     for part in store.manifest["parts"]:
-        if len(named) or part["labelled"]:
+        if given or part["labelled"]:
             posts = read_part(f"{store.url}/{part['name']}", ["id", "label"])
-            # Hashing the part's ids, and not the table's, keeps a part cheap however long the table is.
-            listed = pc.is_in(posts["id"], named.filter(pc.is_in(named, posts["id"].combine_chunks())))
-            wanted = np.flatnonzero(present(posts["label"]) | listed.to_numpy(zero_copy_only=False))
-            for row, post in zip(wanted.tolist(), posts.take(wanted).to_pylist()):
-                label = given.get(post["id"], post["label"])
-                if post["id"] in given:
-                    matched[post["id"]] += 1
-                if post["label"] not in (None, label):
-                    changed.append(post["id"])
-                if post["id"] not in conflicting:
-                    rows.append(start + row)
-                    labels.append(label)
+            for row, (name, own) in enumerate(zip(posts["id"].to_pylist(), posts["label"].to_pylist()), start):
+                label = given.get(name, own)
+                if label is None or name in conflicting:
+                    continue
+                rows.append(row)
+                labels.append(label)
+                if name in given:
+                    matched[name] += 1
+                if own not in (None, label):
+                    changed.append(name)
         start += part["rows"]
     if settings.labels and not matched:
         example = next(store.scan(["id"]))["id"][0].as_py()
