@@ -243,6 +243,14 @@ print({"torch", "ray", "mlflow", "transformers"} & set(sys.modules))
     assert failed.returncode == 1 and re.fullmatch(r"error: .*absent.csv does not exist.\n", failed.stderr)
 
 
+def test_run_refuses_what_it_could_not_train_before_it_encodes(tmp_path, corpus, encoder):
+    numbered = make_corpus(tmp_path / "corpus", 4, edit=lambda number, post: post | {"label": number % 2})
+    for source, settings, cause in ((numbered, {}, "--real-label"), (corpus, {"slice_by": "evnt"}, "no column 'evnt'")):
+        with pytest.raises(VaeclipError, match=cause):
+            vaeclip.run(source, tmp_path / "out", encoder=encoder, **settings)
+        assert not list(tmp_path.glob("out/store/*"))
+
+
 def test_the_library_works_without_ray_and_mlflow(model):
     program = """
 import sys

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from vaeclip.corpus.columns import plain
 from vaeclip.errors import VaeclipError
 
+MAX_CLASSES = 100
 REAL_WORDS = {"real", "true", "nonrumor", "nonrumour", "genuine", "authentic", "truthful", "pristine", "notfake"}
 _UNLABELLED = {"", "na", "n/a", "#n/a", "nan", "null"}  # as R, Excel, pandas and SQL export a blank
 _ASKS_IF_FAKE = re.compile("fake|rumou?r|misinfo|false|mismatch|hoax", re.IGNORECASE)
@@ -26,6 +27,8 @@ def order_classes(names: Iterable[str], real_label: str | None) -> list[str]:
     classes = sorted(set(names))
     if len(classes) < 2:
         raise VaeclipError(f"Training needs two or more classes, but the labels are only {classes}.")
+    if len(classes) > MAX_CLASSES:
+        raise VaeclipError(f"The labels have over {MAX_CLASSES} values, such as {classes[:3]}. Check --label-column.")
     real = [name for name in classes if (name == class_name(real_label) if real_label else plain(name) in REAL_WORDS)]
     if len(real) != 1:
         cause = f"--real-label {real_label} is none" if real_label else "Cannot tell which is real"

@@ -27,7 +27,7 @@ _BEIJING = datetime.timezone(datetime.timedelta(hours=8))
 
 def read_mediaeval(source: Source, settings: CorpusSettings) -> Rows:
     """Tab-separated, with quotes as ordinary characters. The 2015 edition's `humor` counts as fake, as in its task."""
-    split = "test" if "test" in "/".join(source.name.split("/")[-2:]) else "train"
+    split = "test" if any("test" in found[0] for found in MEDIAEVAL_FILE.finditer(source.name)) else "train"
 
     def records() -> Iterator[dict[str, Any]]:
         with text_stream(source.url, settings.encoding, newline="\n") as file:

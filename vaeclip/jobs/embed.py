@@ -34,7 +34,7 @@ def embed(corpus: storage.PathLike, out: storage.PathLike, **settings: Any) -> S
 def open_corpus(corpus: str, settings: CorpusSettings) -> list[Source]:
     """A corpus's sources. A mistyped path or column fails here, before anything heavy loads."""
     sources = find_sources(corpus)
-    if sources[0].format in ("delimited", "parquet"):  # their headers cost nothing to read
+    if sources[0].format in ("delimited", "parquet") or sources[0].size < 2**22:  # cheap to open
         read_posts(sources[0], settings)
     return sources
 
@@ -46,11 +46,13 @@ def embed_sources(
     checkpoint: Checkpoint,
     settings: EmbedSettings,
     suffix: str = ".parquet",
+    check: Callable[[list[plan.Shard]], None] | None = None,
 ) -> Store:
+    """`check` sees the plan before anything is encoded, and may refuse it."""
     job = {"corpus": corpus, "encoder": checkpoint.weights, "precision": settings.precision}
     output = Output.claim(out, "store", job | settings.only(CorpusSettings), settings.overwrite)
     root, started = sources[0].root, time.perf_counter()
-    shards = stage_sources(sources, out, settings)
+    shards = stage_sources(sources, out, settings, check)
 
     carried = list(dict.fromkeys(column for shard in shards for column in shard.carried))
     planned = {shard.part_name(carried, suffix): shard for shard in shards}
@@ -86,7 +88,9 @@ def embed_sources(
     return store
 
 
-def stage_sources(sources: list[Source], out: str, settings: EmbedSettings) -> list[plan.Shard]:
+def stage_sources(
+    sources: list[Source], out: str, settings: EmbedSettings, check: Callable[[list[plan.Shard]], None] | None
+) -> list[plan.Shard]:
     """Read the whole corpus into shards under `out`, and refuse it if it is empty or its images are not there."""
     small = sum(source.size for source in sources) <= _SMALL_CORPUS_BYTES
     here = settings.workers == 0 or (small and not cluster.on_cluster())
@@ -100,6 +104,8 @@ def stage_sources(sources: list[Source], out: str, settings: EmbedSettings) -> l
             raise VaeclipError(f"{sources[0].url} holds no posts.")
         if not settings.allow_missing_images:
             plan.check_images_found(shards, sources[0].root)
+        if check:
+            check(shards)
     except VaeclipError:
         storage.remove(f"{out}/_posts")
         raise

@@ -8,7 +8,7 @@ from vaeclip.jobs.models import open_model
 from vaeclip.jobs.tracking import tracked
 from vaeclip.settings import EvaluateSettings
 from vaeclip.store.outputs import Output
-from vaeclip.store.parts import Store
+from vaeclip.store.parts import Store, total
 
 
 def evaluate(
@@ -17,6 +17,8 @@ def evaluate(
     """Measure `model` on the posts of `store` that it was not trained on. Returns what metrics.json holds."""
     chosen = EvaluateSettings.of(settings)
     opened, ours, other = Store(store), open_model(model), open_model(chosen.against) if chosen.against else None
+    if chosen.slice_by:
+        opened.column(chosen.slice_by)
     for each in filter(None, (ours, other)):
         opened.check_encoder(each)
     job = {
@@ -44,6 +46,8 @@ def evaluate(
     for note in notes:
         console.say(note)
     (_show_retrieval if "retrieval" in metrics else _show_detection)(metrics)
+    if run.name == "evaluate":
+        console.show_counts("Status", total(opened.manifest["parts"], "status"))
     left_out = metrics["left_out"]
     console.say(
         f"{metrics['leakage']['any']:.0%} of these posts have a near-copy in train. Left out: "

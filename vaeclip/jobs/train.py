@@ -10,7 +10,7 @@ from vaeclip.jobs.models import log_model, read_card
 from vaeclip.jobs.tracking import Run, tracked
 from vaeclip.settings import ModelSettings, TrainSettings
 from vaeclip.store.outputs import Output
-from vaeclip.store.parts import Store, write_part
+from vaeclip.store.parts import Store, total, write_part
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -33,6 +33,8 @@ def train(store: storage.PathLike, out: storage.PathLike, **settings: Any) -> "D
         else:
             output.save(complete=False)
             train_into(output, selection, posts, chosen, f"{output.url}/_training", run)
+        if run.name == "train":
+            console.show_counts("Status", total(selection.store.manifest["parts"], "status"))
         return announce(output, run)
 
 

@@ -126,7 +126,11 @@ class Store:
 
     def column(self, name: str) -> str:
         """The store's spelling of a column that the user names."""
-        columns = ["id", "label", "split", "group", "status", *self.manifest["carried"]]
-        if not (found := find_column(columns, f"source_{name}") or find_column(columns, name)):
-            raise VaeclipError(f"{self.url} has no column {name!r}. Its columns: {columns}.")
-        return found[0]
+        return stored_column(name, self.manifest["carried"], self.url)
+
+
+def stored_column(name: str, carried: list[str], where: str) -> str:
+    columns = ["id", "label", "split", "group", "status", *carried]
+    if not (found := find_column(columns, f"source_{name}") or find_column(columns, name)):
+        raise VaeclipError(f"{where} has no column {name!r}. Its columns: {columns}.")
+    return found[0]

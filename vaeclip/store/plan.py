@@ -14,6 +14,7 @@ from typing import Any
 import pyarrow as pa
 
 from vaeclip import storage
+from vaeclip.corpus.labels import MAX_CLASSES
 from vaeclip.corpus.posts import POST, read_posts
 from vaeclip.corpus.rows import Source
 from vaeclip.errors import VaeclipError
@@ -32,6 +33,7 @@ class Shard:
     named_images: int
     missing_images: int
     missing_examples: list[str]
+    labels: set[str]
 
     def part_name(self, carried: list[str], suffix: str) -> str:
         """All parts share one set of columns, so a new column renames them too."""
@@ -65,7 +67,8 @@ def stage(source: Source, settings: CorpusSettings, store: str, shard_size: int)
         storage.write(f"{store}/_posts/{name}.arrow", content)
         missing = [image for post in chunk for image in post["missing_images"]]
         named = len(missing) + sum(len(post["images"]) for post in chunk)
-        shards.append(Shard(name, len(chunk), work, carried, named, len(missing), missing[:2]))
+        labels = set(sorted({post["label"] for post in chunk if post["label"]})[: MAX_CLASSES + 1])
+        shards.append(Shard(name, len(chunk), work, carried, named, len(missing), missing[:2], labels))
         start += len(chunk)
     return shards
 

@@ -18,8 +18,6 @@ from vaeclip.settings import SplitSettings
 from vaeclip.store.labelled import find_labelled
 from vaeclip.store.parts import Store, present
 
-MAX_CLASSES = 100
-
 
 @dataclass(frozen=True)
 class Selection:
@@ -63,10 +61,6 @@ def select(store: Store, settings: SplitSettings, pairs_only: bool = False) -> t
         raise VaeclipError("--split random cannot keep a column's values on one side. Drop it or --split-by.")
     labelled = find_labelled(store, settings)
     classes = order_classes(labelled.labels, settings.real_label) if labelled.labels else []
-    if len(classes) > MAX_CLASSES:
-        raise VaeclipError(
-            f"The labels have {len(classes):,} values, over the limit of {MAX_CLASSES}. Check --label-column."
-        )
     number = {name: position for position, name in enumerate(classes)}
     rows, labels = labelled.rows, np.array([number[label] for label in labelled.labels], dtype=np.int64)
     if pairs_only or not classes:
