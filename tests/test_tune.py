@@ -10,6 +10,7 @@ from world import VAECLIP, make_pairs
 
 import vaeclip
 from vaeclip import VaeclipError
+from vaeclip.jobs.search import Proposer
 
 QUICK = {"folds": 3, "epochs": 3, "style_epochs": 3, "matcher_epochs": 2}
 
@@ -66,6 +67,15 @@ def test_large_trials_get_their_own_train_workers(tmp_path, encoder):
         and list(sweep["best"]["settings"]) == ["gmm_threshold"]
         and -600 <= sweep["best"]["objective"] < -300
     )
+
+
+def test_the_searcher_never_takes_a_stopped_trial_for_a_good_one():
+    results = [(0.1, 0.5, False), (0.2, 0.6, False), (0.3, 0.1, True)]
+    finished = [
+        {"settings": {"dropout": x}, "seed": 0, "objective": y, "stopped_early": stopped} for x, y, stopped in results
+    ]
+    study = Proposer({"dropout": tune.uniform(0, 0.5)}, [], finished, 0).optuna._ot_study
+    assert [trial.value for trial in study.trials] == [0.5, 0.6, 0.6]
 
 
 def test_a_space_that_cannot_be_searched_is_refused(tmp_path, store):

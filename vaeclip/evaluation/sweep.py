@@ -41,11 +41,6 @@ def sweep_plot(sweep: dict[str, Any], sign: int) -> bytes:
     names, centre, noise = list(sweep["best"]["settings"]), sign * sweep["defaults"]["objective"], sweep["seed_noise"]
     trials = [trial for trial in sweep["trials"] if trial["seed"] == sweep["best"]["seed"]]
     kinds: tuple[tuple[str, list[Any], dict[str, Any]], ...] = (
-        (
-            "stopped early (an interim value)",
-            [trial for trial in trials if trial["stopped_early"]],
-            {"marker": "x", "c": "grey"},
-        ),
         ("finished", [trial for trial in trials if not trial["stopped_early"]], {}),
         ("best", [sweep["best"]], {"marker": "*", "s": 160, "c": "C3"}),
     )
@@ -57,10 +52,22 @@ def sweep_plot(sweep: dict[str, Any], sign: int) -> bytes:
         values = [trial["settings"][name] for trial in trials]
         numeric = all(type(value) in (int, float) for value in values)
         axes.axhspan(centre - 2 * noise, centre + 2 * noise, color="C0", alpha=0.12, label="defaults ± seed noise")
+
+        def places(some: list[dict[str, Any]], name: str = name, numeric: bool = numeric) -> list[Any]:
+            return [trial["settings"][name] if numeric else str(trial["settings"][name]) for trial in some]
+
         for label, some, style in kinds:
-            x = [trial["settings"][name] if numeric else str(trial["settings"][name]) for trial in some]
-            if some:
-                axes.scatter(x, [sign * trial["objective"] for trial in some], label=label, **style)
+            axes.scatter(places(some), [sign * trial["objective"] for trial in some], label=label, **style)
+        # A stopped trial has no final objective, so it is marked along the top edge.
+        if stopped := places([trial for trial in trials if trial["stopped_early"]]):
+            axes.plot(
+                stopped,
+                [0.97] * len(stopped),
+                "x",
+                c="grey",
+                transform=axes.get_xaxis_transform(),
+                label="stopped early",
+            )
         if numeric and 0 < 50 * min(values) < max(values):
             axes.set_xscale("log")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)

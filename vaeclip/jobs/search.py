@@ -1,6 +1,7 @@
 """The Ray Tune side of a sweep: what to try next, when to stop a trial, and the trial itself."""
 
 import contextlib
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ class Proposer(Searcher):
         done = [(trial["settings"], trial["seed"]) for trial in finished]
         self.queue = [trial for trial in fixed if (trial["settings"], trial["seed"]) not in done]
         self.seed, self.space = seed, space
+        self.worst = -math.inf  # of the trials that ran to the end
         self.failure: str | None = None  # a mistake in a trial's settings, which ends the sweep
         self.given: dict[str, Trial] = {}  # the running trials that Optuna did not propose
         _, domains, grids = parse_spec_vars(space)
@@ -87,9 +89,18 @@ class Proposer(Searcher):
         if result and "error" in result:
             self.failure, error = result["error"], True
         if self.optuna and trial_id not in self.given:
-            self.optuna.on_trial_complete(trial_id, result, error)
+            self.optuna.on_trial_complete(
+                trial_id, None if error or not result else {"objective": self._value(result)}, error
+            )
         elif result and not error:
             self._tell(self.given[trial_id] | result)
+
+    def _value(self, trial: Trial) -> float:
+        """An interim objective is on another scale than a final one, and a stopped trial must not look good."""
+        if trial["stopped_early"]:
+            return max(trial["objective"], self.worst)
+        self.worst = max(self.worst, trial["objective"])
+        return trial["objective"]
 
     def _walk(self) -> list[Trial]:
         return [
@@ -102,7 +113,7 @@ class Proposer(Searcher):
                 name: value for name, value in trial["settings"].items() if isinstance(self.space[name], Domain)
             }
             with contextlib.suppress(ValueError):  # the defaults may lie outside the space
-                self.optuna.add_evaluated_point(searched, trial["objective"])
+                self.optuna.add_evaluated_point(searched, self._value(trial))
 
 
 class _Halving(ASHAScheduler):
@@ -129,7 +140,7 @@ class _OnFinish(ray.tune.Callback):
                 "settings": trial.config["settings"],
                 "seed": trial.config["seed"],
                 "objective": result["objective"],
-                "stopped_early": not result["whole"],
+                "stopped_early": result["stopped_early"],
             }
         )
 
@@ -191,17 +202,19 @@ class Sweep:
 
 
 def _trial(trial: Trial, sweep: Sweep) -> None:
+    """The last report that Tune accepts is the trial's result."""
+
     def report(record: Record) -> None:
         if record["stage"] == "interim":
-            ray.tune.report({"objective": record["objective"], "whole": False})
+            ray.tune.report({"objective": record["objective"], "stopped_early": True})
         elif not sweep.selection.classes:
-            ray.tune.report({"objective": -record["recall_sum"], "whole": False})
+            ray.tune.report({"objective": -record["recall_sum"], "stopped_early": True})
 
     try:
         if sweep.crew:
             objective = train_on(sweep.crew, partial(sweep.fit, trial), sweep.scratch, report)
         else:
             objective = sweep.fit(trial, Loop(report=report, scratch=sweep.scratch))
-        ray.tune.report({"objective": objective, "whole": True})
+        ray.tune.report({"objective": objective, "stopped_early": False})
     except VaeclipError as error:
         ray.tune.report({"error": f"The trial {trial['settings']} failed: {error}"})
