@@ -110,6 +110,22 @@ def test_a_stopped_command_fails_and_continues_with_another_worker_count(
         assert_same_rows(out, tmp_path / "undisturbed")
 
 
+def test_ctrl_c_ends_a_command_even_if_a_library_swallows_it():
+    program = """
+import os, signal, time
+from vaeclip.jobs.console import calm
+with calm("test"):
+    try:
+        os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(600)
+    except BaseException:
+        pass
+    time.sleep(600)
+"""
+    done = subprocess.run([VAECLIP[0], "-c", program], capture_output=True, text=True, timeout=100)
+    assert done.returncode == 130 and "Interrupted" in done.stderr
+
+
 def test_the_demo_runs_from_a_built_wheel(tmp_path):
     """The wheel's files come first on the path. Its dependencies are this environment's."""
     checkout = Path(__file__).parents[1]

@@ -1,7 +1,6 @@
 """Flags in, one job call out."""
 
 import argparse
-import signal
 import typing
 from typing import NamedTuple
 
@@ -71,7 +70,5 @@ def main() -> None:
 
     from vaeclip.jobs import console
 
-    # A shell starts background jobs with Ctrl-C ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     with console.calm(name):
         getattr(vaeclip, name)(*([] if source is None else [source]), **given)

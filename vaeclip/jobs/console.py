@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import threading
 import time
@@ -86,7 +87,8 @@ def calm(command: str) -> Iterator[None]:
 
     threading.Thread(target=copy, args=(log_file,), daemon=True).start()
     try:
-        yield
+        with _insistent_interrupts():
+            yield
     except VaeclipError as error:
         _stop(f"error: {error}", 1)
     except KeyboardInterrupt:
@@ -95,6 +97,31 @@ def calm(command: str) -> Iterator[None]:
         log_file.with_suffix(".traceback").write_text(redact(traceback.format_exc()))
         cause = f"{type(error).__name__}: {str(error).strip()[-600:]}"
         _stop(f"error: {cause}\nDetails: {log_file} and its .traceback", 1)
+
+
+@contextmanager
+def _insistent_interrupts() -> Iterator[None]:
+    """Some libraries swallow a KeyboardInterrupt, so Ctrl-C repeats until it is heard."""
+    pressed, heard = threading.Event(), threading.Event()
+
+    def interrupt(*_: Any) -> None:
+        pressed.set()
+        if not heard.is_set():
+            raise KeyboardInterrupt
+
+    def repeat() -> None:
+        pressed.wait()
+        while not heard.wait(3):
+            os.kill(os.getpid(), signal.SIGINT)
+
+    signal.signal(signal.SIGINT, interrupt)
+    threading.Thread(target=repeat, daemon=True).start()
+    try:
+        yield
+    finally:
+        heard.set()
+        if pressed.is_set():
+            raise KeyboardInterrupt
 
 
 def _stop(message: str, code: int) -> None:
