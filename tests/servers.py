@@ -43,13 +43,14 @@ def kill_tree(process):
 
 
 @contextlib.contextmanager
-def serving(*command, log, env=None):
+def serving(*command, log, env=None, cwd=None):
     with open(log, "a") as file:
         process = subprocess.Popen(
             [BIN / command[0], *map(str, command[1:])],
             stdout=file,
             stderr=file,
             env=os.environ | (env or {}),
+            cwd=cwd,
             start_new_session=True,
         )
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -15,14 +16,22 @@ import numpy as np
 import pytest
 import ray
 import yaml
+from ray.autoscaler._private.util import fillout_defaults
 from servers import BIN, answers, free_port, kill_tree, serving, wait_for
 from world import VAECLIP, assert_same_rows, cli, table
 
 import vaeclip
-from vaeclip.jobs import cluster as jobs_cluster
 from vaeclip.store.parts import Store
 
+CLUSTER_YAML = Path(__file__).parents[1] / "cluster.yaml"
 SECRET = "v3ry-s3cret"
+NODE = [
+    "--block",
+    "--node-ip-address=127.0.0.1",
+    "--object-store-memory=200000000",
+    "--min-worker-port=0",
+    "--max-worker-port=0",
+]
 # `ray start`, for a second node on loopback. Ray's one switch means both "loopback only" and "a single node".
 LOOPBACK_NODE = """
 import ray, ray.scripts.scripts
@@ -55,8 +64,7 @@ def site(home, tmp_path_factory):
         def start(*command, name=None):
             return running.enter_context(serving(*command, log=folder / f"{name or command[0]}.log", env=env))
 
-        def add_node(cpus):
-            """A node has a working folder of its own, so /proc/self/cwd is a path that differs between nodes."""
+        def add_node(cpus, gpus=0):
             (folder / "node.log").write_text("")
             node = start(
                 "python",
@@ -65,6 +73,7 @@ def site(home, tmp_path_factory):
                 "start",
                 f"--address=127.0.0.1:{gcs}",
                 f"--num-cpus={cpus}",
+                f"--num-gpus={gpus}",
                 *common,
                 name="node",
             )
@@ -72,13 +81,7 @@ def site(home, tmp_path_factory):
             return node
 
         temporary = running.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))  # short, for sockets
-        common = [
-            "--block",
-            "--node-ip-address=127.0.0.1",
-            "--object-store-memory=200000000",
-            "--min-worker-port=0",
-            "--max-worker-port=0",
-        ]
+        common = NODE.copy()
         start("moto_server", "-H", "127.0.0.1", "-p", s3)
         start(
             "mlflow",
@@ -157,11 +160,43 @@ def test_a_job_submitted_to_two_nodes_reads_and_writes_s3(site, tmp_path, corpus
         and [path for path in written if SECRET.encode() in path.read_bytes()] == []
     )
 
+    # The driver has a working folder of its own, so this path differs between it and the nodes.
     refused = cli(
         "score", store, "--model", out / "model", "--out", "/proc/self/cwd/scores", env=site.driver, cwd=tmp_path
     )
     assert refused.returncode == 1 and "cannot see /proc/self/cwd/scores" in refused.stderr
     kill_tree(node)
+
+
+LATE_NODE = """
+import time, vaeclip
+from vaeclip.jobs import cluster
+def work(task):
+    time.sleep(0.2)
+    return cluster.this_node()
+try:
+    list(cluster.spread([0], cluster.Pool(lambda: work), on=cluster.connect("/proc/self/cwd/out")))
+except vaeclip.VaeclipError as error:
+    print(error, flush=True)
+shared, nodes = cluster.connect(), []
+for node in cluster.spread(range(600), cluster.Pool(lambda: work), on=shared):
+    if node not in nodes:
+        nodes.append(node)
+        print("working", flush=True)
+    if len(nodes) == 2:
+        break
+print(list(cluster.spread([0], cluster.Pool(lambda: work, cpus=0, gpus=1), on=shared)) == nodes[1:])
+"""
+
+
+def test_a_pool_grows_onto_a_node_that_joins_later_and_each_worker_checks_the_paths(site, tmp_path):
+    log = tmp_path / "log"
+    with serving("python", "-c", LATE_NODE, log=log, env=site.driver, cwd=tmp_path) as job:
+        wait_for(lambda: "working" in log.read_text(), job)
+        node = site.add_node(1, gpus=1)
+        assert job.wait(200) == 0, log.read_text()
+    kill_tree(node)
+    assert re.search(r"(?s)cannot see /proc/self/cwd/out.*working\n.*working\n.*True\n", log.read_text())
 
 
 def test_embedding_survives_a_lost_node(site, tmp_path, corpus, store, encoder):
@@ -192,18 +227,64 @@ def test_two_worker_training_survives_a_lost_node_and_uses_its_replacement(site,
 
 
 def test_cluster_yaml_is_valid_and_opens_no_ray_port():
-    config = yaml.safe_load((Path(__file__).parents[1] / "cluster.yaml").read_text())
+    config = yaml.safe_load(CLUSTER_YAML.read_text())
     jsonschema.validate(config, json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text()))
     workers = config["available_node_types"]["gpu"]
     assert workers["min_workers"] == 0 and workers["node_config"]["InstanceMarketOptions"]["MarketType"] == "spot"
     assert "IpPermissions" not in json.dumps(config) and "0.0.0.0" not in json.dumps(config)
 
 
-def test_a_gpu_group_at_zero_nodes_is_used(monkeypatch):
-    from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
+ON_PRETENDED_GPUS = """
+import sys, ray, vaeclip
+from vaeclip.jobs import embed
+def on_cpu(name, weights, precision, device, threads, build=embed._encoder):
+    assert device == "cuda" and len(ray.get_gpu_ids()) == 1
+    encode = build(name, weights, precision, "cpu", threads)
+    return lambda shard: encode(shard) | {"decoded_elsewhere": hasattr(shard, "contents")}
+embed._encoder = on_cpu
+vaeclip.embed(sys.argv[1], sys.argv[2], encoder=sys.argv[3], shard_size=128)
+"""
 
-    config = ClusterConfig(node_group_configs=[NodeGroupConfig(resources={"CPU": 8, "GPU": 1}, max_count=4)])
-    monkeypatch.setattr(jobs_cluster, "on_cluster", lambda: True)
-    monkeypatch.setattr(jobs_cluster, "_nodes", lambda: [{"Resources": {}}])
-    monkeypatch.setattr(ray._private.state.state, "get_cluster_config", lambda: config)
-    assert jobs_cluster.Capacity.now().device("auto") == "cuda"
+
+def test_the_autoscaler_starts_a_gpu_group_from_zero(site, tmp_path, corpus, store, encoder):
+    """cluster.yaml's layout under Ray's own autoscaler, whose nodes are local processes that claim to have a GPU."""
+    config = fillout_defaults(yaml.safe_load(CLUSTER_YAML.read_text()))  # as `ray up` does
+    gcs, head_id = free_port(), "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"
+    config["available_node_types"]["ray.head.default"] = config["available_node_types"].pop("head")
+    config["available_node_types"]["gpu"] |= {
+        "max_workers": 1,
+        "resources": {"CPU": 1, "GPU": 1, "object_store_memory": 200_000_000},
+    }
+    config |= {
+        "head_node_type": "ray.head.default",
+        "file_mounts": {},
+        "provider": {
+            "type": "external",
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+            "gcs_address": f"127.0.0.1:{gcs}",
+            "head_node_id": head_id,
+        }
+        | dict.fromkeys(("use_node_id_as_ip", "disable_node_updaters", "disable_launch_config_check"), True),
+    }
+    (tmp_path / "cluster.yaml").write_text(yaml.safe_dump(config))
+    env = site.env | dict.fromkeys(
+        ("RAY_FAKE_CLUSTER", "RAY_enable_autoscaler_v2", "AUTOSCALER_UPDATE_INTERVAL_S"), "1"
+    )
+    env |= dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), head_id)
+    flags = [f"--port={gcs}", "--num-cpus=0", "--include-dashboard=false", "--dashboard-agent-listen-port=0", *NODE]
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary,
+        serving(
+            *("ray", "start", "--head", *flags, f"--temp-dir={temporary}", "--autoscaling-config=cluster.yaml"),
+            log=tmp_path / "log",
+            env=env,
+            cwd=tmp_path,
+        ) as head,
+    ):
+        wait_for(lambda: "Ray runtime started" in (tmp_path / "log").read_text(), head)
+        program = ("python", "-c", ON_PRETENDED_GPUS, corpus, tmp_path / "store", encoder)
+        with serving(*program, log=tmp_path / "log", env=site.env | {"RAY_ADDRESS": f"127.0.0.1:{gcs}"}) as job:
+            wait_for(lambda: job.poll() is not None, head)
+    assert job.returncode == 0, (tmp_path / "log").read_text()
+    assert_same_rows(tmp_path / "store", store)
+    assert all(part["decoded_elsewhere"] for part in Store(tmp_path / "store").manifest["parts"])

@@ -3,16 +3,21 @@ import gzip
 import io
 import json
 import os
-import tarfile
+import tracemalloc
+from unittest import mock
 
+import fsspec
 import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from world import tar
 
-from vaeclip import VaeclipError
+from vaeclip import VaeclipError, storage
+from vaeclip.corpus import json_tables
+from vaeclip.corpus.finder import ImageFinder
 from vaeclip.corpus.images import fetch, image_names
 from vaeclip.corpus.labels import class_name, order_classes
 from vaeclip.corpus.posts import read_posts
@@ -67,15 +72,6 @@ def workbook(rows, notes=False):
     for row in rows:
         sheet.append(row)
     book.save(content := io.BytesIO())
-    return content.getvalue()
-
-
-def tar(files):
-    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
-        for name, data in files.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(data)
-            archive.addfile(member, io.BytesIO(data))
     return content.getvalue()
 
 
@@ -136,6 +132,9 @@ def test_another_encoding_is_refused_until_it_is_named(root, encoding):
         ("a.csv.gz", gzip.compress(CSV.encode())[:-12], "Cannot read"),
         ("a.jsonl", '{"text": "a"}\n{"text": \n', "line 2"),
         ("a.json", "[1]", "expected an object"),
+        ("a.json", '[\n{"text": "a"},\n{"text": "b"}', "line 3: not valid JSON"),
+        ("a.json", '[{"text": "a"} {"text": "b"}]', "Expecting ','"),
+        ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2: not valid JSON .Extra data"),
         ("a.xlsx", "text", "not a readable workbook"),
         ("a.xlsx", workbook([["id", "text"], [1234567890123456789, "a"]]), "15 digits"),
         ("a.parquet", "text", "not a readable Parquet"),
@@ -157,6 +156,26 @@ def test_any_text_survives_a_delimited_file(tmp_path_factory, cells, delimiter):
     rows = [["id", "text", "label"], *([n, cell, "real"] for n, cell in enumerate(cells))]
     path = put(tmp_path_factory.getbasetemp() / "any.csv", delimited(rows, delimiter=delimiter))
     assert [post["text"] for post in read(path)] == [cell.strip() for cell in cells]
+
+
+@given(st.lists(texts.filter(str.strip), min_size=1, max_size=6), st.sampled_from([None, 2]), st.integers(1, 40))
+def test_a_json_array_reads_alike_wherever_its_chunks_end(tmp_path_factory, cells, indent, chunk):
+    records = [{"id": 10**18 + n, "text": cell, "more": [{"a": "]"}]} for n, cell in enumerate(cells)]
+    path = put(tmp_path_factory.getbasetemp() / "any.json", json.dumps(records, indent=indent))
+    with mock.patch.object(json_tables, "_CHUNK", chunk):
+        assert [(post["id"], post["text"]) for post in read(path)] == [
+            (str(record["id"]), record["text"].strip()) for record in records
+        ]
+
+
+def test_a_json_array_is_not_held_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_tables, "_CHUNK", 2**12)
+    path = put(tmp_path / "a.json", json.dumps([{"text": "x" * 1000}] * 8000))
+    tracemalloc.start()
+    posts = sum(1 for _ in read_posts(*find_sources(str(path)), CorpusSettings())[1])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert posts == 8000 and peak < path.stat().st_size / 4
 
 
 def test_bare_quotes_in_a_tsv_swallow_no_rows(tmp_path):
@@ -187,6 +206,18 @@ def test_a_missing_image_is_never_taken_for_its_namesake(tmp_path):
     put(tmp_path / "other/2.jpg", "not two")
     path = put(tmp_path / "a.csv", "text,image\na,fake/1.jpg\nb,2.jpg\nc,1\n")
     assert [post["contents"] for post in read(path)] == [[], [], [b"one"]]
+
+
+def test_many_tables_in_an_object_store_share_one_listing_of_its_images(tmp_path, monkeypatch):
+    files = {f"img/{n % 20}/{n}.jpg": b"%d" % n for n in range(40)}
+    files |= {f"{n}.csv": f"text,image\na,img/{n}/{n}.jpg\nb,{n + 20}\nc,gone.jpg\n".encode() for n in range(10)}
+    fsspec.filesystem("memory").pipe({f"/{tmp_path.name}/{name}": content for name, content in files.items()})
+    sources, listed, listing = find_sources(root := f"memory://{tmp_path.name}"), [], storage.listing
+    monkeypatch.setattr(storage, "listing", lambda url: listed.append(url) or listing(url))
+    finder = ImageFinder(root)
+    found = [post["images"] for source in sources for post in read_posts(source, CorpusSettings(), finder)[1]]
+    assert found == [images for n in range(10) for images in ([f"img/{n}/{n}.jpg"], [f"img/{n}/{n + 20}.jpg"], [])]
+    assert max(map(listed.count, listed)) == 2  # once for the names, and once for the stamps
 
 
 def test_linked_images_are_followed(root):
@@ -232,6 +263,8 @@ def test_folders_and_globs_of_tables(root):
     put(root / "2024/b.jsonl", "\n".join(map(json.dumps, RECORDS[2:])))
     assert essence(root) == essence(f"{root}/20*/*") == EXPECTED
     assert essence(f"{root}/**/*.csv") == EXPECTED[:2]
+    put(root / "2024/_temporary/0/b.jsonl", json.dumps(RECORDS[0]))
+    assert essence(root) == EXPECTED
 
 
 def test_fakenewsnet_tables(tmp_path):

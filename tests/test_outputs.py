@@ -1,21 +1,35 @@
 """Embedding and scoring: statuses, resuming, growing archives and refusals."""
 
+import io
 import json
+import os
 import random
+import runpy
 import shutil
+from collections import Counter
+from itertools import zip_longest
+from pathlib import Path
+from unittest import mock
 
 import duckdb
 import fsspec
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from fsspec.implementations.local import LocalFileSystem
-from world import assert_same_rows, make_corpus, make_encoder, picture, table, write_csv
+from hypothesis import given
+from hypothesis import strategies as st
+from world import assert_same_rows, make_corpus, make_encoder, make_tar, picture, table, write_csv
 
 import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.encoder import shards
 from vaeclip.encoder.backbone import Backbone
+from vaeclip.evaluation import changes
+from vaeclip.store import plan
+from vaeclip.store.outputs import Output
+from vaeclip.store.parts import write_part
 
 
 @pytest.fixture
@@ -123,6 +137,67 @@ def test_a_growing_archive_redoes_only_what_changed(tmp_path, model, encoded):
     assert len(table(tmp_path / "scores")) == 40 + 41 + 3
 
 
+def test_unchanged_shards_of_an_archive_are_not_read_again(tmp_path, encoder, monkeypatch):
+    archive, out, read, stage = tmp_path / "archive", tmp_path / "store", [], plan.Stager.__call__
+    monkeypatch.setattr(plan.Stager, "__call__", lambda self, source: read.append(source.name) or stage(self, source))
+
+    def reads(out=out):
+        read.clear()
+        vaeclip.embed(archive, out, encoder=encoder, shard_size=8)
+        return read
+
+    first, _, last = (make_tar(archive / f"{seed}.tar", 10, seed) for seed in range(3))
+    last.write_bytes(last.read_bytes()[:5000])
+    with pytest.raises(VaeclipError, match="2.tar is damaged"):
+        reads()
+    make_tar(last, 10, 2)
+    assert reads() == ["2.tar"] and reads() == []
+
+    before = first.stat()
+    os.utime(make_tar(first, 10, seed=7), ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert first.stat().st_size == before.st_size and reads() == ["0.tar"]
+    next(out.glob("part-1_tar*")).unlink()
+    assert reads() == ["1.tar"]
+    write_csv(archive / "more.csv", [{"text": "red", "new_column": "x"}])
+    assert len(reads()) == 4 == len(reads(tmp_path / "fresh"))
+    assert_same_rows(out, tmp_path / "fresh")
+
+
+def while_encoding(monkeypatch, action):
+    """Do something after the corpus has been read, and before any image is."""
+    build = shards.ShardDecoder.__init__
+    monkeypatch.setattr(shards.ShardDecoder, "__init__", lambda *arguments: (action(), build(*arguments))[1])
+
+
+def test_an_image_that_is_away_during_the_job_is_picked_up_by_the_next(tmp_path, model, encoded, monkeypatch):
+    corpus, image = make_corpus(tmp_path / "corpus", 8), tmp_path / "corpus/images/3.png"
+    with monkeypatch.context() as patch:
+        while_encoding(patch, lambda: image.rename(tmp_path / "away"))
+        assert vaeclip.score(corpus, model, tmp_path / "scores")["status"] == {"ok": 7, "image_missing": 1}
+    (tmp_path / "away").rename(image)
+    encoded.clear()
+    assert vaeclip.score(corpus, model, tmp_path / "scores")["status"] == {"ok": 8} and len(encoded) == 1
+    assert len(table(tmp_path / "scores")) == 8
+
+
+def test_a_tar_that_is_rewritten_during_the_job_gives_no_post_another_image(tmp_path, encoder, monkeypatch):
+    archive = make_tar(tmp_path / "0.tar", 5)
+    with monkeypatch.context() as patch, pytest.raises(VaeclipError, match="0.tar changed while the job ran"):
+        while_encoding(patch, lambda: make_tar(archive, 5, seed=1))
+        vaeclip.embed(archive, tmp_path / "store", encoder=encoder)
+    for name in ("store", "fresh"):
+        vaeclip.embed(archive, tmp_path / name, encoder=encoder)
+    assert_same_rows(tmp_path / "store", tmp_path / "fresh")
+
+
+def test_a_file_name_that_is_not_unicode_is_named(tmp_path, encoder):
+    (tmp_path / "corpus").mkdir()
+    for suffix in (".jpg", ".txt"):
+        (tmp_path / "corpus" / os.fsdecode("图".encode("gbk")[:1] + suffix.encode())).write_text("red")
+    with pytest.raises(VaeclipError, match="is not UTF-8. Rename"):
+        vaeclip.embed(tmp_path / "corpus", tmp_path / "store", encoder=encoder)
+
+
 def test_another_job_or_encoder_is_refused(tmp_path, corpus, store, model, encoder):
     other, small = make_encoder(tmp_path / "other", seed=1), make_corpus(tmp_path / "small", 4)
     vaeclip.embed(small, out := tmp_path / "store", encoder=encoder)
@@ -166,6 +241,46 @@ def test_rescoring_needs_no_encoder_and_says_what_changed(tmp_path, store, model
     assert old["split"].value_counts(normalize=True)["test"] == pytest.approx(0.2, abs=0.03)
 
 
+verdicts = st.lists(st.tuples(st.sampled_from("abcdefgh"), st.sampled_from(["real", "fake", None])), min_size=1)
+
+
+@given(verdicts, verdicts)
+def test_verdicts_are_matched_by_id_and_then_by_order(tmp_path_factory, old, new):
+    def saved(rows):
+        folder, names = tmp_path_factory.mktemp("scores"), {}
+        for start in range(0, len(rows), 4):
+            part = pd.DataFrame(rows[start : start + 4], columns=["id", "prediction"], dtype="string[python]")
+            write_part(f"{folder}/{start}", pa.table(part).cast(pa.schema(dict.fromkeys(part, pa.string()))))
+            names[str(start)] = len(part)
+        return Output(str(folder), {"parts": [{"name": name, "rows": n} for name, n in names.items()]})
+
+    moves = Counter(
+        (name, *move)
+        for name in "abcdefgh"
+        for move in zip_longest(
+            *([verdict or "(no score)" for own, verdict in rows if own == name] for rows in (old, new)),
+            fillvalue="(absent)",
+        )
+    )
+    with mock.patch.object(changes, "_ROWS_AT_ONCE", 3):
+        counts, sheet = changes.compare_verdicts(saved(old), saved(new))
+    assert {(row["old"], row["new"]): row["posts"] for row in counts} == Counter(m[1:] for m in moves.elements())
+    listed = pd.read_csv(io.BytesIO(sheet)).itertuples(index=False, name=None)
+    assert sorted(listed) == sorted(move for move in moves.elements() if move[1] != move[2])
+
+
+def test_the_rescoring_pipeline_follows_a_growing_archive(tmp_path, model, encoder, monkeypatch):
+    script = Path(__file__).parents[1] / "pipelines/rescore_archive.py"
+    for seed, more in enumerate(([], ["--old", tmp_path / "scores-0"])):
+        make_tar(tmp_path / f"archive/{seed}.tar", 10, seed)
+        given = [tmp_path / "archive/*.tar", tmp_path / "store", model, tmp_path / f"scores-{seed}", *more]
+        monkeypatch.setattr("sys.argv", [str(word) for word in (script, *given, "--encoder", encoder, "--top=3")])
+        runpy.run_path(str(script))
+    changed = pd.read_csv(tmp_path / "scores-1/_changes.csv")
+    assert list(changed["id"]) == [f"1-{n}" for n in range(10)] and set(changed["old"]) == {"(absent)"}
+    assert len(table(tmp_path / "scores-1")) == 20 and len(pd.read_csv(tmp_path / "scores-1/_review_queue.csv")) == 3
+
+
 def test_the_review_queue_has_one_safe_row_a_group(tmp_path, model):
     def edit(number, post):
         return post | {"text": "=HYPERLINK(1) HOAX", "image": "images/1.png"} if number % 4 == 1 else post
@@ -179,19 +294,3 @@ def test_the_review_queue_has_one_safe_row_a_group(tmp_path, model):
     )
     (viral,) = queue[queue["text"].str.contains("HYPERLINK")].itertuples()
     assert viral.text.startswith("'=") and viral.suspicious_copies >= 14
-
-
-def test_decoders_can_run_apart_from_the_encoder(tmp_path, corpus, encoder, store, monkeypatch):
-    """The layout for GPUs, with the encoder on a CPU."""
-    from vaeclip.jobs import cluster, embed
-
-    def pools(checkpoint, settings, here):
-        name, weights = checkpoint.name, checkpoint.weights
-        return [
-            cluster.Pool(lambda: shards.ShardDecoder(name, weights, 1), size=1),
-            cluster.Pool(lambda: shards.ShardEncoder(name, weights, "auto", "cpu", 1), size=1),
-        ]
-
-    monkeypatch.setattr(embed, "_pools", pools)
-    vaeclip.embed(corpus, tmp_path, encoder=encoder, shard_size=128, workers=1)
-    assert_same_rows(tmp_path, store)

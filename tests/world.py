@@ -1,10 +1,12 @@
 """A toy world for tests and benchmarks: pictures of two colours, captions that name them, and tiny encoders."""
 
 import csv
+import io
 import random
 import string
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -82,6 +84,27 @@ def write_csv(path, rows):
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)
+    return path
+
+
+def tar(files):
+    with tarfile.open(fileobj=(content := io.BytesIO()), mode="w") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return content.getvalue()
+
+
+def make_tar(path, n, seed=0):
+    """A WebDataset shard."""
+    rng, files = random.Random(seed), {}
+    for number in range(n):
+        shown = rng.choices(list(COLOURS), k=2)
+        picture(*shown, rng).save(content := io.BytesIO(), "BMP")
+        files |= {f"{seed}-{number}.bmp": content.getvalue(), f"{seed}-{number}.txt": caption(*shown, rng).encode()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(tar(files))
     return path
 
 

@@ -7,7 +7,8 @@ import os
 import posixpath
 import re
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Concatenate, ParamSpec, TypeVar
@@ -23,6 +24,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 ATTEMPTS = 4
+_PARALLEL_REQUESTS = 16
+_HIDDEN = (".", "~$", "__MACOSX")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _S3_KEYS = re.compile(r"s3://([^:/@]+):([^@]+)@(.*)")
 
@@ -152,22 +155,48 @@ def listing(url: str) -> dict[str, dict[str, Any]]:
 
 def visible(url: str) -> dict[str, dict[str, Any]]:
     """A folder's listing in name order, without hidden files and the litter of Office and macOS."""
-    return {name: entry for name, entry in sorted(listing(url).items()) if not name.startswith((".", "~$", "__MACOSX"))}
+    return {name: entry for name, entry in sorted(listing(url).items()) if not name.startswith(_HIDDEN)}
 
 
-def walk(url: str, prefix: str = "") -> Iterator[tuple[str, dict[str, dict[str, Any]]]]:
-    """Each visible folder under `url`, as a relative prefix, with its files."""
-    entries = visible(f"{url}/{prefix}".rstrip("/"))
-    yield prefix, {name: entry for name, entry in entries.items() if entry["type"] != "directory"}
-    for name, entry in entries.items():
-        if entry["type"] == "directory":
-            yield from walk(url, f"{prefix}{name}/")
+def scan(url: str) -> Iterable[tuple[str, dict[str, Any]]]:
+    """`visible`, for a folder that may hold millions. A local one comes in no order, and with only each `type`."""
+    if not is_local(url):
+        return visible(url).items()
+    entries = (entry for entry in retried(os.scandir)(url or "/") if not entry.name.startswith(_HIDDEN))
+    return ((entry.name, {"type": "directory" if entry.is_dir() else "file"}) for entry in entries)
+
+
+def walk(url: str) -> Iterator[str]:
+    """The relative path of each visible file under `url`."""
+    level = [""]
+    while prefixes := level:
+        level = []
+        for prefix, entries in zip(prefixes, each(scan, [f"{url}/{prefix}".rstrip("/") for prefix in prefixes])):
+            for name, entry in entries:
+                if entry["type"] == "directory":
+                    level.append(f"{prefix}{name}/")
+                else:
+                    yield prefix + name
+
+
+def each(operation: Callable[[str], T], urls: Sequence[str]) -> Iterator[T]:
+    """The results in order. Remote ones are asked for several at a time, since each waits on the network."""
+    if len(urls) < 2 or all(map(is_local, urls)):
+        yield from map(operation, urls)
+        return
+    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+        for start in range(0, len(urls), _PARALLEL_REQUESTS):
+            yield from pool.map(operation, urls[start : start + _PARALLEL_REQUESTS])
 
 
 def stamp(entry: dict[str, Any]) -> str:
     """Changes when the file that `entry` describes does."""
     version = next((entry[key] for key in ("ETag", "etag", "mtime", "last_modified") if entry.get(key)), "")
     return f"{entry['size']}-{version}"
+
+
+def current_stamp(url: str) -> str | None:
+    return stamp(entry) if (entry := info(url)) and entry["type"] == "file" else None
 
 
 @retried

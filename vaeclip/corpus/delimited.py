@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from vaeclip.corpus.rows import (
     HEADER_SEARCH_ROWS,
+    MAX_CELL_CHARACTERS,
     Rows,
     Source,
     header_likeness,
@@ -17,7 +18,6 @@ from vaeclip.corpus.rows import (
 from vaeclip.errors import VaeclipError
 from vaeclip.settings import CorpusSettings
 
-MAX_CELL_CHARACTERS = 64 * 2**20
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 

@@ -1,16 +1,19 @@
 """JSON Lines and JSON arrays. Numbers are kept as written, so long ids stay exact."""
 
-import itertools
 import json
+import re
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from vaeclip.corpus.columns import plain
-from vaeclip.corpus.rows import Rows, Source, text_stream
+from vaeclip.corpus.rows import MAX_CELL_CHARACTERS, Rows, Source, text_stream
 from vaeclip.errors import VaeclipError
 from vaeclip.settings import CorpusSettings
 
-parse_json = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False).decode
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
+parse_json = _DECODER.decode
+_CHUNK = 2**20  # characters
+_BLANKS = re.compile(r"[\s\ufeff]*")
 
 
 def read_json(source: Source, settings: CorpusSettings) -> Rows:
@@ -41,19 +44,68 @@ def _objects(url: str, encoding: str) -> Iterator[dict[str, Any]]:
 
 def _values(url: str, encoding: str) -> Iterator[tuple[str, Any]]:
     with text_stream(url, encoding) as file:
-        lines = ((number, line.lstrip("\ufeff")) for number, line in enumerate(file, 1) if line.strip())
-        number, line = next(lines, (0, ""))
-        if not line:
-            raise VaeclipError(f"{url} is empty.")
+        first = _Cursor(file).next_mark()
+    if not first:
+        raise VaeclipError(f"{url} is empty.")
+    with text_stream(url, encoding) as file:
+        cursor = _Cursor(file)
         try:
-            if line.lstrip().startswith("["):
-                for position, value in enumerate(parse_json(line + file.read()), 1):
-                    yield f"item {position}", value
-            else:
-                for number, line in itertools.chain([(number, line)], lines):  # noqa: B020
-                    yield f"line {number}", parse_json(line.rstrip())
+            yield from cursor.items() if first == "[" else cursor.lines()
         except json.JSONDecodeError as error:
             raise VaeclipError(
-                f"{url}, line {number + error.lineno - 1}: not valid JSON ({error.msg}). "
+                f"{url}, line {cursor.lines_passed + error.lineno}: not valid JSON ({error.msg}). "
                 "Give one object a line, or one array of objects."
             ) from None
+
+
+class _Cursor:
+    """Reads one value at a time, so that memory follows the largest post and not the file."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self.file, self.text, self.at, self.lines_passed = file, "", 0, 0
+
+    def lines(self) -> Iterator[tuple[str, Any]]:
+        for line in self.file:
+            if line := line.lstrip("\ufeff").rstrip():
+                yield f"line {self.lines_passed + 1}", parse_json(line)
+            self.lines_passed += 1
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        self._pass("[")
+        position = 0
+        while self.next_mark() != "]":
+            if position:
+                self._pass(",")
+            position += 1
+            yield f"item {position}", self._value()
+        self._pass("]")
+        if self.next_mark():
+            raise json.JSONDecodeError("Extra data", self.text, self.at)
+
+    def next_mark(self) -> str:
+        """The next character that is not blank, or nothing at the end."""
+        while True:
+            self.at = _BLANKS.match(self.text, self.at).end()  # type: ignore[union-attr]
+            if self.at < len(self.text) or not self._read_more():
+                return self.text[self.at : self.at + 1]
+
+    def _pass(self, mark: str) -> None:
+        if self.next_mark() != mark:
+            raise json.JSONDecodeError(f"Expecting {mark!r}", self.text, self.at)
+        self.at += 1
+
+    def _value(self) -> Any:
+        self.next_mark()
+        while True:
+            try:
+                value, self.at = _DECODER.raw_decode(self.text, self.at)
+                return value
+            except json.JSONDecodeError:  # perhaps only cut by the end of the chunk
+                if len(self.text) - self.at > MAX_CELL_CHARACTERS or not self._read_more():
+                    raise
+
+    def _read_more(self) -> bool:
+        if more := self.file.read(max(_CHUNK, len(self.text) - self.at)):
+            self.lines_passed += self.text.count("\n", 0, self.at)
+            self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)

@@ -9,7 +9,8 @@ from typing import Any
 import pyarrow as pa
 
 from vaeclip.corpus.columns import assign_roles, plain
-from vaeclip.corpus.images import ImageFinder, image_names
+from vaeclip.corpus.finder import ImageFinder
+from vaeclip.corpus.images import image_names
 from vaeclip.corpus.labels import class_name
 from vaeclip.corpus.rows import Located, Rows, Source, cell_text
 from vaeclip.corpus.sources import READERS
@@ -50,6 +51,7 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validate", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_ROWS_AT_ONCE = 256
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -62,7 +64,9 @@ def open_source(source: Source, settings: CorpusSettings) -> tuple[Rows, dict[st
     return rows, roles
 
 
-def read_posts(source: Source, settings: CorpusSettings) -> tuple[list[str], Iterator[dict[str, Any]]]:
+def read_posts(
+    source: Source, settings: CorpusSettings, finder: ImageFinder | None = None
+) -> tuple[list[str], Iterator[dict[str, Any]]]:
     """The names of the carried columns, and the posts: the fields of `POST` and those columns, as text."""
     rows, roles = open_source(source, settings)
     if "text" not in roles and "image" not in roles:
@@ -75,16 +79,27 @@ def read_posts(source: Source, settings: CorpusSettings) -> tuple[list[str], Ite
         for column in rows.columns
         if column not in roles.values() and column not in rows.in_file
     }
-    finder = ImageFinder(source.root, posixpath.dirname(source.name))
+    find = finder or ImageFinder(source.root)
 
-    def post(number: int, row: dict[str, Any]) -> dict[str, Any]:
+    def posts() -> Iterator[dict[str, Any]]:
+        numbered = enumerate(rows.records, 1)
+        while some := list(itertools.islice(numbered, _ROWS_AT_ONCE)):
+            named = [
+                [name if isinstance(name, Located) else _text(name) or "" for name in image_names(cell)]
+                for cell in (row.get(roles.get("image", "")) for _, row in some)
+            ]
+            wanted = (name for names in named for name in names if isinstance(name, str))
+            places = find(wanted, posixpath.dirname(source.name))
+            for (number, row), names in zip(some, named):
+                yield post(number, row, [(places[name] or name) if isinstance(name, str) else name for name in names])
+
+    def post(number: int, row: dict[str, Any], images: list[Located | str]) -> dict[str, Any]:
         cells = {role: _text(row.get(column)) for role, column in roles.items() if role != "image"}
         key = f"{source.name}:{number}"
         split = cells.get("split")
         if split and plain(split) not in _SPLITS:
             raise VaeclipError(f"{source.url}, row {number}: the split {split!r} is not train, val, test or blank.")
-        names = image_names(row.get(roles.get("image", "")))
-        found = [name if isinstance(name, Located) else finder.find(_text(name) or "") for name in names]
+        found = [image for image in images if isinstance(image, Located)]
         return {
             "key": key,
             "id": cells.get("id") or key,
@@ -92,12 +107,12 @@ def read_posts(source: Source, settings: CorpusSettings) -> tuple[list[str], Ite
             "label": class_name(cells.get("label"), roles.get("label", "")),
             "split": split and _SPLITS[plain(split)],
             "group": cells.get("group"),
-            "images": [image.reference for image in found if image],
-            "image_stamps": [image.stamp for image in found if image],
-            "missing_images": [redact(_text(name) or "") for name, image in zip(names, found) if not image],
+            "images": [image.reference for image in found],
+            "image_stamps": [image.stamp for image in found],
+            "missing_images": [redact(image) for image in images if isinstance(image, str)],
         } | {name: _text(row.get(column)) for column, name in carried.items()}
 
-    return list(carried.values()), itertools.starmap(post, enumerate(rows.records, 1))
+    return list(carried.values()), posts()
 
 
 def _text(cell: Any) -> str | None:

@@ -96,17 +96,19 @@ def read_fakenewsnet_crawl(source: Source, settings: CorpusSettings) -> Rows:
     """`source` is a <site>/<fake|real> folder. An article that the crawler could not fetch is a post with nothing."""
     site, label = source.url.split("/")[-2:]
 
+    def read_article(url: str) -> dict[str, Any]:
+        if not storage.info(url):
+            return {}
+        with text_stream(url, settings.encoding) as file:
+            try:
+                return parse_json(file.read() or "{}")
+            except json.JSONDecodeError as error:
+                raise VaeclipError(f"{url} is not valid JSON ({error}). Crawl it again.") from None
+
     def records() -> Iterator[dict[str, Any]]:
-        for name, entry in sorted(storage.listing(source.url).items()):
-            if entry["type"] != "directory":
-                continue
-            url, article = posixpath.join(source.url, name, FAKENEWSNET_ARTICLE), {}
-            if storage.info(url):
-                with text_stream(url, settings.encoding) as file:
-                    try:
-                        article = parse_json(file.read() or "{}")
-                    except json.JSONDecodeError as error:
-                        raise VaeclipError(f"{url} is not valid JSON ({error}). Crawl it again.") from None
+        names = sorted(name for name, entry in storage.scan(source.url) if entry["type"] == "directory")
+        urls = [posixpath.join(source.url, name, FAKENEWSNET_ARTICLE) for name in names]
+        for name, article in zip(names, storage.each(read_article, urls)):
             text = "\n".join(filter(None, (article.get("title"), article.get("text"))))
             yield {"id": name, "text": text, "image": article.get("top_img"), "label": label, "site": site}
 

@@ -16,6 +16,7 @@ from vaeclip.errors import VaeclipError
 from vaeclip.settings import CorpusSettings
 
 HEADER_SEARCH_ROWS = 30
+MAX_CELL_CHARACTERS = 64 * 2**20  # past this, a quote or a bracket was never closed
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Source:
     name: str  # relative to root; a folder's ends in a slash
     format: str
     size: int = 0
+    version: str | None = None  # changes whenever a file is written; a folder has none
 
     @property
     def url(self) -> str:

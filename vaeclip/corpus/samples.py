@@ -19,7 +19,7 @@ Member = tuple[str, str, Located | bytes]  # the post's id, the file's name, and
 
 def read_tar(source: Source, settings: CorpusSettings) -> Rows:
     def members() -> Iterator[Member]:
-        stamp = storage.stamp(storage.info(source.url) or {"size": 0})
+        stamp = storage.current_stamp(source.url) or ""
         with storage.stream(source.url, compression="infer") as file, tarfile.open(fileobj=file, mode="r:") as tar:
             for member in tar:
                 folder, name = posixpath.split(member.name.removeprefix("./"))
@@ -43,13 +43,14 @@ def read_tar(source: Source, settings: CorpusSettings) -> Rows:
 
 def read_sample_folder(source: Source, settings: CorpusSettings) -> Rows:
     def members() -> Iterator[Member]:
-        _, files = next(storage.walk(source.url))
+        files = {name: entry for name, entry in storage.visible(source.url).items() if entry["type"] != "directory"}
+        contents = storage.each(storage.read, [f"{source.url}/{n}" for n in files if n.lower().endswith(_SIDECARS)])
         for name, entry in files.items():
             key = source.name + posixpath.splitext(name)[0]
             if is_image_name(name):
                 yield key, name, Located(source.name + name, storage.stamp(entry))
             elif name.lower().endswith(_SIDECARS):
-                yield key, name, storage.read(f"{source.url}/{name}")
+                yield key, name, next(contents)
 
     return _posts(members(), source, settings)
 

@@ -3,6 +3,8 @@
 import glob
 import posixpath
 import re
+from array import array
+from collections.abc import Iterable
 from typing import Any
 
 from vaeclip import storage
@@ -40,6 +42,7 @@ _BY_NAME = {
 }
 # What exporters leave beside the data.
 _BOOKKEEPING = re.compile(r"(^|/)(_[^/]*|[^/]*_stats\.json|dataset_(infos?|dict)\.json|state\.json)$")
+_NOT_DATA = ("mlruns", "mlartifacts", "_temporary")  # the last holds the half-written parts of a Spark job
 _FORMS = "CSV, TSV, JSON, JSON Lines, xlsx, Parquet or tar files, or images with captions in .txt files"
 
 
@@ -51,7 +54,7 @@ def find_sources(corpus: str) -> list[Source]:
         kind = _format(name) or ("delimited" if name.lower().endswith((".txt", ".txt.gz")) else None)
         if kind is None:
             raise VaeclipError(f"Cannot tell the format of {corpus} from its name. A corpus is made of {_FORMS}.")
-        return [Source(root, name, kind, entry["size"])]
+        return [_file(root, name, kind, entry)]
     if not entry and not glob.has_magic(corpus):
         raise VaeclipError(f"{corpus} does not exist.")
     sources = _in_folder(corpus) if entry else _matching(corpus)
@@ -64,6 +67,16 @@ def _format(name: str) -> str | None:
     return next((kind for kind, pattern in _BY_NAME.items() if pattern.search(name)), None)
 
 
+def _file(root: str, name: str, kind: str, entry: dict[str, Any]) -> Source:
+    if storage.is_local(root):  # a local listing may hold only names, or describe a link
+        entry = storage.info(f"{root}/{name}") or {}
+    if not entry:
+        raise VaeclipError(f"{root}/{name} has gone, or is a broken link.")
+    # Copying tools can keep a file's size and modification time, but not the time of its inode's last change.
+    stamp = storage.stamp(entry)
+    return Source(root, name, kind, entry["size"], None if stamp.endswith("-") else f"{stamp}-{entry.get('created')}")
+
+
 @storage.retried
 def _matching(pattern: str) -> list[Source]:
     root = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
@@ -71,7 +84,7 @@ def _matching(pattern: str) -> list[Source]:
     matches = fs.glob(base + pattern.removeprefix(root), detail=True)
     names = {path.removeprefix(base).lstrip("/"): entry for path, entry in matches.items()}
     return [
-        Source(root, name, _format(name) or "delimited", entry["size"])
+        _file(root, name, _format(name) or "delimited", entry)
         for name, entry in names.items()
         if entry["type"] != "directory" and (_format(name) or name.endswith(".txt")) and not _BOOKKEEPING.search(name)
     ]
@@ -80,24 +93,22 @@ def _matching(pattern: str) -> list[Source]:
 def _in_folder(root: str) -> list[Source]:
     tables: dict[str, Source] = {}
     folders: dict[str, Source] = {}
-    pending = [""]
-    while pending:
-        prefix = pending.pop()
-        entries = storage.visible(f"{root}/{prefix}".rstrip("/"))
-        if "_manifest.json" in entries:  # one of our own outputs
-            continue
-        below = [name for name, entry in entries.items() if entry["type"] == "directory"]
-        if _is_crawl(f"{root}/{prefix}", below):
-            folders[prefix] = Source(root, prefix, "fakenewsnet-crawl", len(below) * 2**12)
-            continue
-        pending += [f"{prefix}{name}/" for name in below if name not in ("mlruns", "mlartifacts")]
-        files = {name: entry for name, entry in entries.items() if entry["type"] != "directory"}
-        sidecars = _sidecars(files)
-        if sidecars:
-            folders[prefix] = Source(root, prefix, "samples", len(sidecars) * 2**12)
-        for name in files.keys() - sidecars:
-            if (kind := _format(prefix + name)) and not _BOOKKEEPING.search(name):
-                tables[prefix + name] = Source(root, prefix + name, kind, files[name]["size"])
+    level = [""]
+    while prefixes := level:
+        level, urls = [], [f"{root}/{prefix}".rstrip("/") for prefix in prefixes]
+        for prefix, entries in zip(prefixes, storage.each(storage.scan, urls)):
+            below, files, sidecars = _sort_entries(entries)
+            if "_manifest.json" in files:  # one of our own outputs
+                continue
+            if _is_crawl(f"{root}/{prefix}", below):
+                folders[prefix] = Source(root, prefix, "fakenewsnet-crawl", len(below) * 2**12)
+                continue
+            level += [f"{prefix}{name}/" for name in below if name not in _NOT_DATA]
+            if sidecars:
+                folders[prefix] = Source(root, prefix, "samples", sidecars * 2**12)
+            for name, entry in files.items():
+                if (kind := _format(prefix + name)) and not _BOOKKEEPING.search(name):
+                    tables[prefix + name] = _file(root, prefix + name, kind, entry)
 
     if known := [source for source in tables.values() if source.format in ("mediaeval", "weibo")]:
         # MediaEval ships its test posts twice, with and without labels.
@@ -119,7 +130,17 @@ def _is_crawl(folder: str, below: list[str]) -> bool:
     )
 
 
-def _sidecars(files: dict[str, Any]) -> set[str]:
-    """The text files that belong to an image of the same stem."""
-    stems = {posixpath.splitext(name)[0] for name in files if is_image_name(name)}
-    return {name for name in files if name.lower().endswith((".txt", ".json")) and posixpath.splitext(name)[0] in stems}
+def _sort_entries(entries: Iterable[tuple[str, dict[str, Any]]]) -> tuple[list[str], dict[str, Any], int]:
+    """A folder's subfolders; its files but for images and their sidecars, of the same stem; and how many sidecars."""
+    below, files, image_stems = [], {}, array("q")  # eight bytes an image, since there may be millions
+    for name, entry in entries:
+        if entry["type"] == "directory":
+            below.append(name)
+        elif is_image_name(name):
+            image_stems.append(hash(name.rpartition(".")[0]))
+        else:
+            files[name] = entry
+    texts = {name: hash(name.rpartition(".")[0]) for name in files if name.lower().endswith((".txt", ".json"))}
+    shared = set(texts.values()).intersection(image_stems)
+    others = {name: entry for name, entry in files.items() if texts.get(name) not in shared}
+    return sorted(below), others, len(files) - len(others)

@@ -1,5 +1,6 @@
 """One staged shard to one part of the store."""
 
+import posixpath
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from vaeclip.encoder.checkpoint import find_checkpoint
 from vaeclip.encoder.cues import CUES, CUES_FILE
 from vaeclip.encoder.pixels import Preprocessor
 from vaeclip.encoder.posts import MAX_IMAGES_A_POST, Content, PostEncoder, decode_all
+from vaeclip.errors import VaeclipError
 from vaeclip.store.parts import EMBEDDINGS, HASHES, read_part, summarise, write_part
 from vaeclip.store.plan import Task, read_staged
 
@@ -19,6 +21,7 @@ from vaeclip.store.plan import Task, read_staged
 @dataclass(frozen=True)
 class DecodedShard:
     task: Task
+    part: str
     posts: pa.Table
     contents: list[Content]
 
@@ -29,16 +32,32 @@ class ShardDecoder:
 
     def __call__(self, task: Task) -> DecodedShard:
         posts = read_staged(task)
-        found = posts["images"].to_pylist()
+        found, missing = posts["images"].to_pylist(), posts["missing_images"].to_pylist()
         wanted = (reference for references in found for reference in references[:MAX_IMAGES_A_POST])
+        _refuse_rewritten(task)
         decoded = decode_all(self.preprocessor, fetch(task.root, wanted), self.threads)
+        _refuse_rewritten(task)
         contents = [
-            Content.of(
-                text, [decoded.get(name, "too_many_images") for name in names] + ["image_missing"] * len(missing)
-            )
-            for text, names, missing in zip(posts["text"].to_pylist(), found, posts["missing_images"].to_pylist())
+            Content.of(text, [decoded.get(name, "too_many_images") for name in names] + ["image_missing"] * len(lost))
+            for text, names, lost in zip(posts["text"].to_pylist(), found, missing)
         ]
-        return DecodedShard(task, posts, contents)
+        part = task.part
+        if gone := {name for name, image in decoded.items() if image == "image_missing"}:
+            # These went after the corpus was read. Under another name, the part is redone if they come back.
+            stem, suffix = posixpath.splitext(part)
+            part = stem + storage.digest(sorted(gone)) + suffix
+            missing = [lost + [name for name in names if name in gone] for names, lost in zip(found, missing)]
+            found = [[name for name in names if name not in gone] for names in found]
+            for column, values in (("images", found), ("missing_images", missing)):
+                posts = posts.drop_columns(column).append_column(column, pa.array(values, posts[column].type))
+        return DecodedShard(task, part, posts, contents)
+
+
+def _refuse_rewritten(task: Task) -> None:
+    """Places in a file that has been written again would give other posts' images."""
+    for name, stamp in task.shard.containers.items():
+        if storage.current_stamp(url := f"{task.root}/{name}") != stamp:
+            raise VaeclipError(f"{url} changed while the job ran. Run the same command again; finished work is kept.")
 
 
 class ShardEncoder:
@@ -62,8 +81,8 @@ class ShardEncoder:
         for name in task.carried:
             columns[name] = posts[name] if name in posts.column_names else pa.nulls(len(posts), pa.string())
         part = pa.table(columns, metadata={"precision": self.encode.backbone.precision})
-        write_part(f"{task.store}/{task.part}", part)
-        return summarise(task.part, part)
+        write_part(f"{task.store}/{shard.part}", part)
+        return summarise(shard.part, part) | {"planned": task.part}
 
     def _write_cues(self, store: str) -> None:
         def embedded(phrases: list[str]) -> dict[str, list[float]]:

@@ -1,23 +1,20 @@
-"""What a reviewer reads after scoring: the queue of suspicious posts, and the verdicts that changed."""
+"""What a reviewer reads after scoring: the queue of suspicious posts, as a spreadsheet."""
 
 import csv
 import io
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from vaeclip import storage
 from vaeclip.evaluation.pages import one_a_group
 from vaeclip.grouping.duplicates import duplicate_groups
 from vaeclip.grouping.fingerprints import describe
 from vaeclip.store.outputs import Output
-from vaeclip.store.parts import Store, read_part
+from vaeclip.store.parts import Store, read_parts
 
 _CELL_CHARACTERS = 2000
-_MOST_CHANGES = 100_000
 
 
 def spreadsheet(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> bytes:
@@ -58,7 +55,7 @@ def _most_suspicious(scores: Output, real: str | None, n: int) -> tuple[np.ndarr
     column = f"p_{real}" if real else "similarity"
     kept: list[pa.Table] = []
     start = 0
-    for number, part in enumerate(_parts(scores, None), 1):
+    for number, part in enumerate(read_parts(scores), 1):
         kept.append(
             part.append_column("row", pa.array(np.arange(start, start + len(part)))).filter(part[column].is_valid())
         )
@@ -66,52 +63,3 @@ def _most_suspicious(scores: Output, real: str | None, n: int) -> tuple[np.ndarr
         if number == len(scores.manifest["parts"]) or sum(map(len, kept)) > 4 * n:
             kept = [pa.concat_tables(kept).sort_by(column).slice(0, n)]
     return kept[0]["row"].to_numpy(), kept[0].drop_columns("row")
-
-
-def compare_verdicts(old: Output, new: Output) -> tuple[list[dict[str, Any]], bytes]:
-    """Counts of each move from an old verdict to a new one, and the changed posts as a spreadsheet.
-
-    Posts are matched by id, and the rows of a repeated id by their order. DuckDB spills the join to disk.
-    """
-    import duckdb
-
-    schema = pa.schema({"id": pa.string(), "prediction": pa.string(), "row": pa.int64()})
-
-    def batches(scores: Output) -> Iterator[pa.RecordBatch]:
-        start = 0
-        for part in _parts(scores, ["id", "prediction"]):
-            yield from part.append_column("row", pa.array(np.arange(start, start + len(part)))).to_batches()
-            start += len(part)
-
-    with (
-        tempfile.TemporaryDirectory(dir=storage.cache_folder("compare")) as folder,
-        duckdb.connect(
-            f"{folder}/verdicts.db",
-            config={
-                "memory_limit": "160MB",
-                "threads": 1,
-                "preserve_insertion_order": False,
-                "autoinstall_known_extensions": False,
-            },
-        ) as database,
-    ):
-        for name, scores in (("old", old), ("new", new)):
-            database.register("given", pa.RecordBatchReader.from_batches(schema, batches(scores)))
-            database.execute(
-                f"""create table {name}_scores as select id, coalesce(prediction, '(no score)') as verdict,
-                row_number() over (partition by id order by row) as repeat from given"""
-            )
-        database.execute(
-            """create table moves as
-            select id, coalesce(a.verdict, '(absent)') as was, coalesce(b.verdict, '(absent)') as now
-            from old_scores a full join new_scores b using (id, repeat)"""
-        )
-        counts = database.execute("select was, now, count(*) from moves group by all order by 3 desc, 1, 2").fetchall()
-        changed = database.execute(
-            "select * from moves where was != now order by '(absent)' in (was, now), id limit ?", [_MOST_CHANGES]
-        ).fetchall()
-    return [dict(zip(("old", "new", "posts"), row)) for row in counts], spreadsheet(["id", "old", "new"], changed)
-
-
-def _parts(scores: Output, columns: list[str] | None) -> Iterator[pa.Table]:
-    return (read_part(f"{scores.url}/{part['name']}", columns) for part in scores.manifest["parts"])

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import socket
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -52,8 +53,8 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def connect(*urls: str) -> None:
-    """Make sure that Ray runs, and that every node sees `urls`. A private Ray lives until this process ends."""
+def connect(out: str | None = None, *inputs: str) -> "Shared":
+    """Make sure that Ray runs, and that every node sees these. A private Ray lives until this process ends."""
     global _private_node
     for name, value in _WORKER_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
@@ -76,9 +77,7 @@ def connect(*urls: str) -> None:
         ):
             ray.init("local", include_dashboard=False, **options)
         _private_node = this_node()
-    if len(_nodes()) > 1:
-        for url in filter(storage.is_local, urls):
-            _refuse_unshared(url)
+    return Shared.check_everywhere(out, inputs) if on_cluster() else Shared({})
 
 
 def _nodes() -> list[dict[str, Any]]:
@@ -87,25 +86,44 @@ def _nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def _refuse_unshared(path: str) -> None:
-    import ray
+@dataclass(frozen=True)
+class Shared:
+    """The local paths that a job's workers must see, each with a file that shows that they do."""
 
-    # A folder of the same name on another disk would pass a test of existence, so a new output is marked.
-    marker = None if os.path.exists(path) else f"{path}/.tmp-{uuid.uuid4().hex}"
-    if marker:
-        storage.write(marker, b"")
-    exists = ray.remote(num_cpus=0)(lambda name: os.path.exists(name))
-    checks = {
-        node["NodeManagerAddress"]: exists.options(label_selector={"ray.io/node-id": node["NodeID"]}).remote(
-            marker or path
-        )
-        for node in _nodes()
-    }
-    blind = [address for address, seen in checks.items() if not ray.get(seen)]
-    if marker:
-        storage.remove(marker)
-    if blind:
-        raise VaeclipError(f"The node {blind[0]} cannot see {path}. Use object storage or a shared mount.")
+    proofs: dict[str, str]
+
+    @classmethod
+    def check_everywhere(cls, out: str | None, inputs: Sequence[str]) -> "Shared":
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        proofs = {url: url for url in inputs if storage.is_local(url)}
+        if marked := out and storage.is_local(out):
+            # A folder of the same name on another disk would pass a test of existence. Finishing removes the mark.
+            proofs[str(out)] = f"{out}/.tmp-{uuid.uuid4().hex}"
+            storage.write(proofs[str(out)], b"")
+        shared, nodes = cls(proofs), _nodes()
+        places: list[dict[str, Any]] = [
+            {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)}
+            for node in nodes
+            if node["NodeID"] != this_node()
+        ]
+        if not any(node["Resources"].get("CPU") for node in nodes):
+            places.append({"num_cpus": 1})  # the first worker that the autoscaler starts
+        probe = ray.remote(lambda: shared.refusal())
+        for refusal in filter(None, ray.get([probe.options(**place).remote() for place in places if proofs])):
+            if marked:
+                storage.remove(proofs[str(out)])
+            raise refusal
+        return shared
+
+    def refusal(self) -> VaeclipError | None:
+        for path, proof in self.proofs.items():
+            if not os.path.exists(proof):
+                return VaeclipError(
+                    f"The node {socket.gethostname()} cannot see {path}. Use object storage or a shared mount."
+                )
+        return None
 
 
 @dataclass(frozen=True)
@@ -154,14 +172,14 @@ class Pool:
 class _Actor:
     """Tasks and results cross Ray Data as opaque bytes. So does a user's error, which would else be retried."""
 
-    def __init__(self, build: Callable[[], Callable[[Any], Any]]) -> None:
-        self.build = build
+    def __init__(self, build: Callable[[], Callable[[Any], Any]], shared: Shared) -> None:
+        self.build, self.refusal = build, shared.refusal()  # this node may have joined after the job began
         self.work: Callable[[Any], Any] | None = None
 
     def __call__(self, batch: Any) -> Any:
         import pyarrow as pa
 
-        result = pickle.loads(batch["item"][0].as_buffer())
+        result = self.refusal or pickle.loads(batch["item"][0].as_buffer())
         if not isinstance(result, VaeclipError):
             try:
                 self.work = self.work or self.build()
@@ -171,11 +189,14 @@ class _Actor:
         return pa.table({"item": pa.array([pickle.dumps(result)], pa.large_binary())})
 
 
-def spread(tasks: Sequence[Any], *pools: Pool, here: bool = False) -> Iterator[Any]:
-    """Pass each task through the pools in turn, on Ray Data or in this process. Results come as they finish."""
+def spread(tasks: Sequence[Any], *pools: Pool, on: Shared | None) -> Iterator[Any]:
+    """Pass each task through the pools in turn, and yield results as they finish.
+
+    `on` is what `connect` returned, to run on Ray Data, or None to run in this process.
+    """
     if not tasks:
         return
-    if here:
+    if on is None:
         results: Iterator[Any] = iter(tasks)
         for pool in pools:
             results = map(pool.build(), results)
@@ -190,15 +211,15 @@ def spread(tasks: Sequence[Any], *pools: Pool, here: bool = False) -> Iterator[A
     if console.log_file is None:
         logging.getLogger("ray.data").setLevel(logging.ERROR)
     capacity = Capacity.now()
-    dataset = ray.data.from_arrow([pa.table({"item": [pickle.dumps(task)]}) for task in tasks])
+    dataset = ray.data.from_blocks([pa.table({"item": [pickle.dumps(task)]}) for task in tasks])
     for pool in pools:
         room = capacity.gpus // pool.gpus if pool.gpus else capacity.cpus // pool.cpus
         first = max(1, min(pool.size or room, room, len(tasks)))
         most = min(pool.size or len(tasks), len(tasks)) if on_cluster() else first
         dataset = dataset.map_batches(
             _Actor,
-            fn_constructor_args=(pool.build,),
-            batch_size=None,
+            fn_constructor_args=(pool.build, on),
+            batch_size=1,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(
                 min_size=1, initial_size=first, max_size=most, max_tasks_in_flight_per_actor=2

@@ -10,15 +10,15 @@ from vaeclip.corpus.posts import read_posts
 from vaeclip.corpus.rows import Source
 from vaeclip.corpus.sources import find_sources
 from vaeclip.encoder.checkpoint import Checkpoint, find_checkpoint
-from vaeclip.errors import VaeclipError, redact
+from vaeclip.errors import redact
 from vaeclip.jobs import cluster, console
+from vaeclip.jobs.staging import Check, plan_parts
 from vaeclip.jobs.tracking import tracked
 from vaeclip.settings import CorpusSettings, EmbedSettings, JobSettings
 from vaeclip.store import plan
 from vaeclip.store.outputs import Output
-from vaeclip.store.parts import Store, read_part, summarise, total
+from vaeclip.store.parts import Store, entries, summarise, total
 
-_SMALL_CORPUS_BYTES = 64 * 2**20
 _SMALL_WORK = 1024  # images
 _CORES_AN_ENCODER = 4
 
@@ -46,36 +46,31 @@ def embed_sources(
     checkpoint: Checkpoint,
     settings: EmbedSettings,
     suffix: str = ".parquet",
-    check: Callable[[list[plan.Shard]], None] | None = None,
+    check: Check | None = None,
 ) -> Store:
     """`check` sees the plan before anything is encoded, and may refuse it."""
     job = {"corpus": corpus, "encoder": checkpoint.weights, "precision": settings.precision}
     output = Output.claim(out, "store", job | settings.only(CorpusSettings), settings.overwrite)
     root, started = sources[0].root, time.perf_counter()
-    shards = stage_sources(sources, out, settings, check)
+    found = plan_parts(sources, out, settings, suffix, check)
 
-    carried = list(dict.fromkeys(column for shard in shards for column in shard.carried))
-    planned = {shard.part_name(carried, suffix): shard for shard in shards}
-    existing = {name for name in storage.listing(out) if name.startswith("part-")}
-    pending = [name for name in planned if name not in existing]
+    planned, pending, carried, existing = found.parts, found.pending, found.carried, found.existing
     retired = plan.retired_neighbours(pending, existing - planned.keys())
-    tasks = [plan.Task(root, out, planned[name].name, name, carried, retired[name]) for name in pending]
+    tasks = [plan.Task(root, out, planned[name], name, carried, retired[name]) for name in pending]
     parts = {part["name"]: part for part in output.manifest.get("parts", []) if part["name"] in existing}
 
     with tracked("embed") as run:
         run.log_settings({"corpus": corpus, "store": out} | settings.model_dump())
         output.save(complete=False, root=redact(root), encoder=checkpoint.describe(), carried=carried)
-        here = cluster.stays_here(settings, sum(planned[name].work for name in pending) <= _SMALL_WORK)
-        if tasks and not here:
-            cluster.connect(root, out, *([checkpoint.name] if checkpoint.name.startswith("/") else []))
         if tasks:
-            with console.progress("embed", sum(planned[name].rows for name in pending), "posts") as advance:
-                for part in cluster.spread(tasks, *_pools(checkpoint, settings, here), here=here):
-                    parts[part["name"]] = part
+            here = cluster.stays_here(settings, sum(task.shard.work for task in tasks) <= _SMALL_WORK)
+            encoder = [checkpoint.name] if checkpoint.name.startswith("/") else []
+            shared = None if here else cluster.connect(out, sources[0].url, *encoder)
+            with console.progress("embed", sum(task.shard.rows for task in tasks), "posts") as advance:
+                for part in cluster.spread(tasks, *_pools(checkpoint, settings, here), on=shared):
+                    parts[part.pop("planned")] = part
                     advance(part["rows"])
-        finished = [
-            parts.get(name) or summarise(name, read_part(f"{out}/{name}", ["status", "label"])) for name in planned
-        ]
+        finished = entries(out, planned, parts, summarise, ["status", "label"])
         precision = sorted({part["precision"] for part in finished})
         output.finish(parts=finished, precision=precision, preprocessing=checkpoint.preprocessing())
         store, counts = Store(out), total(finished, "status")
@@ -86,30 +81,6 @@ def embed_sources(
     console.say(f"Embedded {store.rows:,} posts in {'/'.join(precision)}{kept}: {out}")
     console.show_counts("Status", counts)
     return store
-
-
-def stage_sources(
-    sources: list[Source], out: str, settings: EmbedSettings, check: Callable[[list[plan.Shard]], None] | None
-) -> list[plan.Shard]:
-    """Read the whole corpus into shards under `out`, and refuse it if it is empty or its images are not there."""
-    small = sum(source.size for source in sources) <= _SMALL_CORPUS_BYTES
-    here = settings.workers == 0 or (small and not cluster.on_cluster())
-    if not here:
-        cluster.connect(sources[0].root, out)
-    stage = partial(plan.stage, settings=settings, store=out, shard_size=settings.shard_size)
-    try:
-        staged = cluster.spread(sources, cluster.Pool(lambda: stage, size=settings.workers), here=here)
-        shards = sorted((shard for some in staged for shard in some), key=lambda shard: shard.name)
-        if not shards:
-            raise VaeclipError(f"{sources[0].url} holds no posts.")
-        if not settings.allow_missing_images:
-            plan.check_images_found(shards, sources[0].root)
-        if check:
-            check(shards)
-    except VaeclipError:
-        storage.remove(f"{out}/_posts")
-        raise
-    return shards
 
 
 def encoder_pool(build: Callable[[str, int], Any], settings: JobSettings, here: bool) -> cluster.Pool:

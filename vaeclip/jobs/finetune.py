@@ -48,11 +48,11 @@ def finetune(corpus: storage.PathLike, out: storage.PathLike, **settings: Any) -
             scratch = f"{out}/_training/{selection.key}"
             plan = Finetuning.plan(selection, chosen, checkpoint, sources[0].root, scratch)
 
-            if not (here := chosen.workers == 0):
-                cluster.connect(plan.root, out)
+            here = chosen.workers == 0
+            shared = None if here else cluster.connect(out, sources[0].url)
             pending = [chunk for chunk in plan.chunks() if not storage.info(plan.url(chunk))]
             with console.progress("prepare", len(pending), "chunks") as advance:
-                for _ in cluster.spread(pending, encoder_pool(partial(Preparer, plan), chosen, here), here=here):
+                for _ in cluster.spread(pending, encoder_pool(partial(Preparer, plan), chosen, here), on=shared):
                     advance(1)
             with console.progress("finetune", chosen.matcher_epochs + 1, "epochs") as advance:
 

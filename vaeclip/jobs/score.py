@@ -12,7 +12,7 @@ from vaeclip.jobs.models import copy_model, open_model, read_card
 from vaeclip.jobs.tracking import tracked
 from vaeclip.settings import CorpusSettings, ScoreSettings, VerdictSettings
 from vaeclip.store.outputs import Output, read_manifest
-from vaeclip.store.parts import Store, read_part, summarise_scores, total
+from vaeclip.store.parts import Store, entries, summarise_scores, total
 
 _SMALL_POSTS = 100_000
 _PARTS_A_TASK = 8
@@ -78,7 +78,7 @@ def score(source: storage.PathLike, model: storage.PathLike, out: storage.PathLi
             )
             console.say(f"Review queue: {out}/_review_queue.csv")
         if earlier:
-            from vaeclip.evaluation.review import compare_verdicts
+            from vaeclip.evaluation.changes import compare_verdicts
 
             summary["changes"], changed = compare_verdicts(earlier, output)
             storage.write(f"{out}/_changes.csv", changed)
@@ -99,25 +99,21 @@ def _score_parts(
     pending = [(part["name"], name) for name, part in planned.items() if name not in existing]
     rows = sum(planned[name]["rows"] for _, name in pending)
     output.save(complete=False)
-    here = cluster.stays_here(settings, rows <= _SMALL_POSTS)
-    if pending and not here:
-        if share_model:  # it was downloaded to the driver's own disk
-            copy_model(model, model := f"{output.url}/_model")
-        cluster.connect(store.url, model, output.url)
     if pending:
+        shared = None
+        if not cluster.stays_here(settings, rows <= _SMALL_POSTS):
+            if share_model:  # it was downloaded to the driver's own disk
+                copy_model(model, model := f"{output.url}/_model")
+            shared = cluster.connect(output.url, store.url, model)
         verdict = VerdictSettings(**settings.only(VerdictSettings))
         pool = cluster.Pool(partial(_scorer, store.url, model, output.url, verdict), size=settings.workers)
         step = min(_PARTS_A_TASK, 1 + len(pending) // 16)
+        tasks = [pending[at : at + step] for at in range(0, len(pending), step)]
         with console.progress("score", rows, "posts") as advance:
-            for some in cluster.spread(
-                [pending[at : at + step] for at in range(0, len(pending), step)], pool, here=here
-            ):
+            for some in cluster.spread(tasks, pool, on=shared):
                 parts |= {part["name"]: part for part in some}
                 advance(sum(part["rows"] for part in some))
-    finished = [
-        parts.get(name) or summarise_scores(name, read_part(f"{output.url}/{name}", ["status", "prediction"]))
-        for name in planned
-    ]
+    finished = entries(output.url, planned, parts, summarise_scores, ["status", "prediction"])
     output.finish(parts=finished)
     return finished
 

@@ -69,7 +69,7 @@ def train_into(
     work = partial(train_and_save, selection, settings, output.url)
     here = cluster.stays_here(settings, len(selection.rows) <= small)
     if not here:
-        cluster.connect(selection.store.url, output.url)
+        cluster.connect(output.url, selection.store.url)
     epochs = settings.matcher_epochs + 1
     if selection.classes:
         epochs = settings.folds * (

@@ -61,7 +61,7 @@ def tune(
             console.say(f"Keeping {len(trials)} finished trials.")
         if planned > len(trials):
             output.save(complete=False)
-            cluster.connect(opened.url, output.url)
+            cluster.connect(output.url, opened.url)
             large = chosen.workers is not None or chosen.device == "cuda" or len(selection.rows) > _LARGE_POSTS
             with console.progress("tune", planned - len(trials), "trials") as advance:
 

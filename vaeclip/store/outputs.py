@@ -96,7 +96,10 @@ class Output:
     def finish(self, **fields: Any) -> None:
         """Clear away scratch files and the parts that the plan no longer has, then mark the output complete."""
         planned = {part["name"] for part in (self.manifest | fields).get("parts", [])}
-        for name in storage.listing(self.url):
+        names = storage.listing(self.url)
+        if lost := sorted(planned - names.keys()):
+            raise VaeclipError(f"{self.url}/{lost[0]} went while the job ran. Run the same command again.")
+        for name in names:
             if name.startswith((".tmp-", "_posts", "_training")) or (name.startswith("part-") and name not in planned):
                 storage.remove(f"{self.url}/{name}")
         self.save(complete=True, **fields)

@@ -1,7 +1,7 @@
 """The Parquet parts of a store, and reading them back a part at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,11 @@ def read_part(url: str, columns: list[str] | None = None) -> pa.Table:
         ) from None
 
 
+def read_parts(output: Output, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    urls = [f"{output.url}/{part['name']}" for part in output.manifest["parts"]]
+    return storage.each(lambda url: read_part(url, columns), urls)
+
+
 def count(column: pa.ChunkedArray) -> Counter[str]:
     return Counter({row["values"]: row["counts"] for row in pc.value_counts(column).to_pylist() if row["values"]})
 
@@ -81,6 +86,20 @@ def summarise_scores(name: str, part: pa.Table) -> dict[str, Any]:
     return {"name": name, "rows": len(part), "status": count(part["status"]), "predictions": count(part["prediction"])}
 
 
+def entries(
+    folder: str,
+    names: Collection[str],
+    known: dict[str, dict[str, Any]],
+    summary: Callable[[str, pa.Table], dict[str, Any]],
+    columns: list[str],
+) -> list[dict[str, Any]]:
+    """The manifest's entry for each part. Those of a run that was stopped are not `known`, and are read."""
+    unknown = [name for name in names if name not in known]
+    read = storage.each(lambda url: read_part(url, columns), [f"{folder}/{name}" for name in unknown])
+    known = known | {name: summary(name, part) for name, part in zip(unknown, read)}
+    return [known[name] for name in names]
+
+
 def total(parts: list[dict[str, Any]], field: str) -> Counter[str]:
     return sum((Counter(part[field]) for part in parts), Counter())
 
@@ -90,7 +109,8 @@ class Store:
 
     def __init__(self, url: storage.PathLike) -> None:
         self.url = storage.absolute(url)
-        self.manifest = Output.open(self.url, "store").manifest
+        self.output = Output.open(self.url, "store")
+        self.manifest = self.output.manifest
         self.encoder: dict[str, Any] = self.manifest["encoder"]
         self.width: int = self.encoder["width"]
         self.parts: list[str] = [part["name"] for part in self.manifest["parts"]]
@@ -98,17 +118,17 @@ class Store:
         self.fingerprint = storage.digest(self.parts, self.encoder["weights"])
 
     def scan(self, columns: list[str]) -> Iterator[pa.Table]:
-        for part in self.parts:
-            yield read_part(f"{self.url}/{part}", columns)
+        return read_parts(self.output, columns)
 
     def take(self, rows: np.ndarray, columns: list[str]) -> Iterator[pa.Table]:
         """The given rows, which ascend and count across parts. Parts that hold none of them are not opened."""
-        start = 0
-        for part in self.manifest["parts"]:
-            low, high = np.searchsorted(rows, [start, start + part["rows"]])
-            if high > low:
-                yield read_part(f"{self.url}/{part['name']}", columns).take(rows[low:high] - start)
-            start += part["rows"]
+        starts = np.cumsum([0, *(part["rows"] for part in self.manifest["parts"])])
+        wanted = {
+            f"{self.url}/{part}": some - start
+            for part, start, some in zip(self.parts, starts, np.split(rows, np.searchsorted(rows, starts[1:-1])))
+            if len(some)
+        }
+        return storage.each(lambda url: read_part(url, columns).take(wanted[url]), list(wanted))
 
     def rows_at(self, rows: np.ndarray, columns: list[str]) -> pa.Table:
         """A few rows, in the order given."""

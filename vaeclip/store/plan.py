@@ -14,12 +14,15 @@ from typing import Any
 import pyarrow as pa
 
 from vaeclip import storage
+from vaeclip.corpus.finder import ImageFinder
+from vaeclip.corpus.images import is_inside
 from vaeclip.corpus.labels import MAX_CLASSES
 from vaeclip.corpus.posts import POST, read_posts
 from vaeclip.corpus.rows import Source
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import CorpusSettings
+from vaeclip.settings import EmbedSettings
 
+STAGED = "_posts"
 # Work is counted in images. A window of text costs about a third of one, and holds about this many bytes.
 _WINDOW_WORK, _WINDOW_BYTES = 1 / 3, 220
 
@@ -33,7 +36,9 @@ class Shard:
     named_images: int
     missing_images: int
     missing_examples: list[str]
-    labels: set[str]
+    labels: list[str]
+    self_contained: bool  # it names no image file
+    containers: dict[str, str]  # the stamp of the tar or Parquet file that its images lie in
 
     def part_name(self, carried: list[str], suffix: str) -> str:
         """All parts share one set of columns, so a new column renames them too."""
@@ -46,35 +51,63 @@ class Task:
 
     root: str
     store: str
-    shard: str
+    shard: Shard
     part: str
     carried: list[str]
     retired: list[str] = field(default_factory=list)  # outdated parts whose embeddings may be reused
 
 
-def stage(source: Source, settings: CorpusSettings, store: str, shard_size: int) -> list[Shard]:
-    """Stream one source into shards of posts under the store, so that no worker has to seek in a CSV."""
-    carried, posts = read_posts(source, settings)
-    schema = pa.schema([*POST, *((name, pa.string()) for name in carried)])
-    stem = f"{re.sub(r'[^A-Za-z0-9]+', '_', source.name)[-48:]}_{storage.digest(source.name)[:8]}"
-    shards, start = [], 0
-    for chunk, work in _chunks(posts, shard_size):
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, schema) as writer:
-            writer.write_table(pa.Table.from_pylist(chunk, schema))
-        content = memoryview(sink.getvalue())
-        name = f"{stem}-{start:010d}-{hashlib.sha256(content).hexdigest()[:16]}"
-        storage.write(f"{store}/_posts/{name}.arrow", content)
-        missing = [image for post in chunk for image in post["missing_images"]]
-        named = len(missing) + sum(len(post["images"]) for post in chunk)
-        labels = set(sorted({post["label"] for post in chunk if post["label"]})[: MAX_CLASSES + 1])
-        shards.append(Shard(name, len(chunk), work, carried, named, len(missing), missing[:2], labels))
-        start += len(chunk)
-    return shards
+class Stager:
+    """Streams sources into shards of posts under the store, so that no worker has to seek in a CSV."""
+
+    def __init__(self, root: str, settings: EmbedSettings, store: str) -> None:
+        self.settings, self.store, self.finder = settings, store, ImageFinder(root)
+
+    def __call__(self, source: Source) -> tuple[str, list[Shard]]:
+        stamp = storage.current_stamp(source.url) if source.format in ("tar", "parquet") else None
+        carried, posts = read_posts(source, self.settings, self.finder)
+        schema = pa.schema([*POST, *((name, pa.string()) for name in carried)])
+        stem = f"{re.sub(r'[^A-Za-z0-9]+', '_', source.name)[-48:]}_{storage.digest(source.name)[:8]}"
+        shards, start = [], 0
+        for chunk, work in _chunks(posts, self.settings.shard_size):
+            content = _serialise(chunk, schema, source)
+            name = f"{stem}-{start:010d}-{hashlib.sha256(content).hexdigest()[:16]}"
+            storage.write(f"{self.store}/{STAGED}/{name}.arrow", content)
+            found, missing = ([image for post in chunk for image in post[key]] for key in ("images", "missing_images"))
+            shards.append(
+                Shard(
+                    name,
+                    len(chunk),
+                    work,
+                    carried,
+                    named_images=len(found) + len(missing),
+                    missing_images=len(missing),
+                    missing_examples=missing[:2],
+                    labels=sorted({post["label"] for post in chunk if post["label"]})[: MAX_CLASSES + 1],
+                    self_contained=not missing and all(map(is_inside, found)),
+                    containers={source.name: stamp} if stamp and any(map(is_inside, found)) else {},
+                )
+            )
+            start += len(chunk)
+        return source.name, shards
+
+
+def staged_shards(store: str) -> set[str]:
+    return {name.removesuffix(".arrow") for name in storage.listing(f"{store}/{STAGED}")}
 
 
 def read_staged(task: Task) -> pa.Table:
-    return pa.ipc.open_stream(storage.read(f"{task.store}/_posts/{task.shard}.arrow")).read_all()
+    return pa.ipc.open_stream(storage.read(f"{task.store}/{STAGED}/{task.shard.name}.arrow")).read_all()
+
+
+def _serialise(posts: list[dict[str, Any]], schema: pa.Schema, source: Source) -> memoryview:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, schema) as writer:
+        try:
+            writer.write_table(pa.Table.from_pylist(posts, schema))
+        except UnicodeEncodeError as error:
+            raise VaeclipError(f"{source.url!r}: the name {error.object!r} is not UTF-8. Rename that file.") from None
+    return memoryview(sink.getvalue())
 
 
 def _chunks(posts: Iterable[dict[str, Any]], size: int) -> Iterator[tuple[list[dict[str, Any]], float]]:
