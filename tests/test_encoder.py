@@ -18,6 +18,7 @@ from vaeclip.encoder import backbone
 from vaeclip.encoder.backbone import Backbone, cpu_precisions
 from vaeclip.encoder.checkpoint import FAMILIES, find_checkpoint
 from vaeclip.encoder.decode import UnusableImage, decode
+from vaeclip.encoder.graph import polynomial_gelu
 from vaeclip.encoder.posts import MAX_TEXT_CHARACTERS, Content, PostEncoder
 from vaeclip.settings import DEFAULT_ENCODER
 
@@ -99,6 +100,17 @@ def test_the_real_encoder_meets_the_fidelity_bar():
     encode.known.clear()
     for found, alone in zip(ours, embedded(encode, contents[4:5], texts[4:5])):
         np.testing.assert_allclose(found[4], alone[0], atol=1e-4, err_msg="a post's embedding depends on its batch")
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_the_polynomial_follows_gelu_however_large_its_input(form):
+    import openvino  # after vaeclip, which switches its telemetry off
+
+    values = torch.cat([torch.linspace(-6, 6, 1201), torch.tensor([-300.0, -40, 40, 300])])
+    source = openvino.opset13.parameter([len(values)], np.float32)
+    graph = openvino.Model([polynomial_gelu(source)], [source])
+    found = openvino.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(values.numpy())[0]
+    np.testing.assert_allclose(found, torch.nn.functional.gelu(values, approximate=form), atol=1e-3)
 
 
 def test_a_precision_that_misses_the_bar_is_passed_over(tmp_path, monkeypatch):

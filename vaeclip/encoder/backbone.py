@@ -3,15 +3,16 @@
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from PIL import Image
 from torch.nn.functional import normalize
 
 from vaeclip import storage
+from vaeclip.encoder import probes
 from vaeclip.encoder.checkpoint import Checkpoint
 from vaeclip.encoder.pixels import Inputs, Preprocessor
 from vaeclip.encoder.windows import Windower
@@ -21,13 +22,6 @@ from vaeclip.errors import VaeclipError
 FIDELITY_MEAN, FIDELITY_WORST = 0.998, 0.99
 # Batches are padded to these sizes. On a CPU, larger ones are no faster.
 _BATCH = {"cpu": {"image": 4, "text": 8}, "cuda": {"image": 128, "text": 256}}
-_PROBE_PHOTOS = ("astronaut", "coffee", "chelsea", "rocket")
-_PROBE_TEXTS = [
-    "BREAKING: shark seen swimming on a flooded highway!!! #storm http://t.co/a1B2c3",
-    "A brown dog runs across a snowy field.",
-    "今天上午，市政府召开新闻发布会，介绍了地铁新线路的建设进展。",
-    "La imagen muestra una protesta frente al parlamento en 2019.",
-]
 
 
 def load_model(checkpoint: Checkpoint) -> Any:
@@ -127,10 +121,7 @@ class Backbone:
         memo = storage.cache_folder("precision") / storage.digest(self.checkpoint.weights, hardware, torch.__version__)
         if memo.exists():
             return self._use(memo.read_text())
-        import skimage.data
-
-        images = [self.preprocessor(Image.fromarray(getattr(skimage.data, name)())).inputs for name in _PROBE_PHOTOS]
-        texts = [windows[0][0] for windows in self.windower(_PROBE_TEXTS)]
+        images, texts = probes.TO_CHECK.inputs(self.preprocessor, self.windower).values()
         with torch.inference_mode():
             exact = [features(self.reference, self.preprocessor, stack(items)).numpy() for items in (images, texts)]
         for precision in possible:
@@ -171,7 +162,7 @@ class Backbone:
                     tower.encoder,
                     weights,
                     shape,
-                    precision == "int8",
+                    partial(self._statistics, model, tower.encoder, name) if precision == "int8" else None,
                     precision != "fp32" and has_bf16(),
                     self.threads,
                     causal,
@@ -183,6 +174,10 @@ class Backbone:
         if family == "siglip" and self.pools:
             model.vision_model.head.attention = ProbeAttention(model.vision_model.head)
         return model
+
+    def _statistics(self, model: Any, blocks: Any, tower: str) -> probes.Statistics:
+        batch = stack(probes.TO_BALANCE.inputs(self.preprocessor, self.windower)[tower])
+        return probes.input_statistics(blocks, lambda: run_tower(model, self.preprocessor, batch))
 
     def _on_gpu(self, precision: str) -> Any:
         dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[precision]

@@ -1,7 +1,7 @@
 """Stand-ins for the slow parts of a transformers tower on a CPU."""
 
-import hashlib
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +12,12 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from vaeclip import storage
-from vaeclip.encoder import graph
+from vaeclip.encoder import graph, probes
 
 
 def graph_version() -> str:
     """Changes with anything but the weights that a compiled graph depends on."""
-    source = hashlib.sha256(Path(graph.__file__).read_bytes()).hexdigest()
+    source = [Path(str(module.__file__)).read_text("utf-8") for module in (graph, probes)]
     return storage.digest(source, ov.__version__, sorted(torch.cpu.get_capabilities().items()))
 
 
@@ -29,7 +29,7 @@ class FusedBlocks(nn.Module):
         blocks: Any,
         weights: str,
         shape: tuple[int, int],
-        int8: bool,
+        int8: Callable[[], probes.Statistics] | None,
         bf16: bool,
         threads: int,
         causal: bool,
@@ -43,14 +43,14 @@ class FusedBlocks(nn.Module):
             "ENABLE_CPU_PINNING": False,  # several actors may share a machine
             "ENABLE_HYPER_THREADING": True,
         }
-        key = storage.digest(weights, shape, int8, bf16, causal, pooled, threads, graph_version())
+        key = storage.digest(weights, shape, bool(int8), bf16, causal, pooled, threads, graph_version())
         path = storage.cache_folder("compiled") / f"{key}.blob"
         core = ov.Core()
         with FileLock(f"{path}.lock"):
             if path.exists():
                 self.compiled = core.import_model(path.read_bytes(), "CPU", options)
             else:
-                model = graph.block_graph(blocks.layers, blocks.config, shape, int8, causal, pooled)
+                model = graph.block_graph(blocks.layers, blocks.config, shape, int8() if int8 else None, causal, pooled)
                 self.compiled = core.compile_model(model, "CPU", options)
                 storage.write(str(path), self.compiled.export_model().getbuffer())
         self.local = threading.local()

@@ -1,12 +1,13 @@
 """A tower's transformer blocks as one OpenVINO graph, with int8 products on request.
 
-Int8 needs no calibration data. Each token is scaled by its own largest value, after a block-Hadamard rotation that
-spreads outlier channels over their neighbours; the weights get the same rotation, so the product is unchanged. No
-scale is shared between tokens, so a post's embedding does not depend on its batch.
+Three exact rewrites prepare a linear layer for int8. Its inputs lose their usual mean, which moves into the bias. Each
+channel is scaled so that inputs and weights share its range. And a block-Hadamard rotation of both spreads what
+outliers remain over their neighbours. Each token is then scaled by its own largest value, so nothing is clipped, and a
+post's embedding does not depend on its batch.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import openvino as ov
@@ -14,55 +15,102 @@ import openvino.opset13 as op
 import scipy.linalg
 import torch
 
+from vaeclip.encoder.probes import Statistics
+
 ROTATION_WIDTH = 64
 ACTIVATIONS = {
     "gelu": lambda x: op.gelu(x, "ERF"),
     "gelu_pytorch_tanh": lambda x: op.gelu(x, "TANH"),
     "quick_gelu": lambda x: op.swish(x, _constant(1.702)),
 }
+# A minimax fit of the normal distribution function, less a half, by odd powers of x / 4. It reaches a half at x = 4.
+_GELU_END = 4.0
+_GELU_POWERS = (1.5908543, -4.1341919, 9.0303792, -13.5082420, 12.8279527, -6.8817274, 1.5749751)
+
+
+class _Layer(NamedTuple):
+    """A linear layer, to be applied to `gain * x + shift`."""
+
+    weight: np.ndarray
+    bias: np.ndarray
+    gain: np.ndarray
+    shift: np.ndarray
 
 
 def block_graph(
-    layers: Any, config: Any, shape: tuple[int, int], int8: bool, causal: bool, pooled: int | None
+    layers: Any, config: Any, shape: tuple[int, int], statistics: Statistics | None, causal: bool, pooled: int | None
 ) -> ov.Model:
-    """[batch, tokens, width] in and out. With `pooled`, the last block computes and returns that token alone."""
+    """[batch, tokens, width] in and out, in int8 if there are `statistics`.
+
+    With `pooled`, the last block computes and returns that token alone.
+    """
+    int8 = statistics is not None
+    activation = polynomial_gelu if int8 and config.hidden_act.startswith("gelu") else ACTIVATIONS[config.hidden_act]
     x = source = op.parameter([*shape, config.hidden_size], np.float32)
     for number, layer in enumerate(layers, 1):
         token = pooled if number == len(layers) else None
-        attended = _attention(x, layer, config.num_attention_heads, int8, causal, token)
-        x = op.add(_select(x, token), attended)
-        hidden = _linear(*_normalised(x, layer.layer_norm2, *_parameters(layer.mlp.fc1)), int8)
-        x = op.add(x, _linear(ACTIVATIONS[config.hidden_act](hidden), *_parameters(layer.mlp.fc2), int8))
+        x = op.add(_select(x, token), _attention(x, layer, config.num_attention_heads, statistics, causal, token))
+        up, down = _balanced(statistics, layer.mlp.fc1), _balanced(statistics, layer.mlp.fc2)
+        hidden = activation(_linear(_normalised(x, layer.layer_norm2, up), up.weight, up.bias, int8))
+        hidden = _affine(hidden, down.gain, down.shift) if int8 else hidden
+        x = op.add(x, _linear(hidden, down.weight, down.bias, int8))
     return ov.Model([x], [source])
 
 
-def _attention(x: Any, layer: Any, heads: int, int8: bool, causal: bool, token: int | None) -> Any:
+def polynomial_gelu(x: Any) -> Any:
+    """Within 0.001 of both forms of GELU, and several times as fast."""
+    near = op.clamp(x, -_GELU_END, _GELU_END)
+    square = op.multiply(near, near)
+    *lower, total = (_constant(factor / _GELU_END ** (2 * n + 1)) for n, factor in enumerate(_GELU_POWERS))
+    for factor in reversed(lower):
+        total = op.add(op.multiply(square, total), factor)
+    return op.multiply(x, op.add(op.multiply(near, total), _constant(0.5)))
+
+
+def _balanced(statistics: Statistics | None, *layers: torch.nn.Linear) -> _Layer:
+    """Layers with one input, as one layer. The scale minimises the product of the inputs' and the weights' norms."""
+    weight, bias = map(np.concatenate, zip(*map(_parameters, layers)))
+    if statistics is None:
+        return _Layer(weight, bias, np.ones_like(weight[0]), np.zeros_like(weight[0]))
+    mean, deviation = statistics[layers[0]]
+    # A channel that was quiet on the probes need not be quiet on every post.
+    reach, deviation = (each + 0.05 * each.mean() + 1e-12 for each in (np.linalg.norm(weight, axis=0), deviation))
+    gain = np.sqrt(reach / deviation)
+    gain /= np.median(gain)
+    return _Layer(weight / gain, bias + weight @ mean, gain, -mean * gain)
+
+
+def _attention(x: Any, layer: Any, heads: int, statistics: Statistics | None, causal: bool, token: int | None) -> Any:
     batch, tokens, width = x.output(0).shape
-    size = width // heads
-    attention = layer.self_attn
-    (wq, bq), (wk, bk), (wv, bv), (wo, bo) = map(
-        _parameters, (attention.q_proj, attention.k_proj, attention.v_proj, attention.out_proj)
-    )
-    # Attention averages the values, so their rotation folds into the weights on either side.
+    size, attention, int8 = width // heads, layer.self_attn, statistics is not None
+    inner = _balanced(statistics, attention.q_proj, attention.k_proj, attention.v_proj)
+    outer = _balanced(statistics, attention.out_proj)
+    (wq, wk, wv), (bq, bk, bv) = np.split(inner.weight, 3), np.split(inner.bias, 3)
+    # Attention averages the values, so their gain, shift and rotation fold into the weights on either side.
     rotation = _hadamard(size)
-    weight = np.concatenate([wq, wk, _rotate(wv.T, rotation).T])
-    bias = np.concatenate([bq, bk, _rotate(bv, rotation)])
-    q, k, v = op.split(_linear(*_normalised(x, layer.layer_norm1, weight, bias), int8), 2, 3).outputs()
+    weight = np.concatenate([wq * size**-0.5, wk, _rotate(wv.T * outer.gain, rotation).T])
+    bias = np.concatenate([bq * size**-0.5, bk, _rotate(bv * outer.gain + outer.shift, rotation)])
+    q, k, v = op.split(_linear(_normalised(x, layer.layer_norm1, inner), weight, bias, int8), 2, 3).outputs()
     q, k, v = (
         op.transpose(op.reshape(part, [batch, -1, heads, size], False), [0, 2, 1, 3])
         for part in (_select(q, token), k, v)
     )
-    scores = op.multiply(op.matmul(q, k, False, True), _constant(size**-0.5))
+    scores = op.matmul(q, k, False, True)
     if causal:
         scores = op.add(scores, _constant(np.triu(np.full((1, 1, tokens, tokens), -1e30), 1)))
     mixed = op.transpose(op.matmul(op.softmax(scores, 3), v, False, False), [0, 2, 1, 3])
-    return _linear(op.reshape(mixed, [batch, -1, width], False), _rotate(wo, rotation), bo, int8, rotate=False)
+    mixed = op.reshape(mixed, [batch, -1, width], False)
+    return _linear(mixed, _rotate(outer.weight, rotation), outer.bias, int8, rotate=False)
 
 
-def _normalised(x: Any, norm: Any, weight: np.ndarray, bias: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
-    """Layer norm ahead of a linear layer. Its shift moves into that layer's bias, and stays out of the int8 range."""
+def _normalised(x: Any, norm: Any, layer: _Layer) -> Any:
+    """Layer norm, as the input of `layer`."""
     gain, shift = _parameters(norm)
-    return op.multiply(op.mvn(x, [2], True, norm.eps, "inside_sqrt"), _constant(gain)), weight, bias + weight @ shift
+    return _affine(op.mvn(x, [2], True, norm.eps, "inside_sqrt"), gain * layer.gain, shift * layer.gain + layer.shift)
+
+
+def _affine(x: Any, gain: np.ndarray, shift: np.ndarray) -> Any:
+    return op.add(op.multiply(x, _constant(gain)), _constant(shift))
 
 
 def _linear(x: Any, weight: np.ndarray, bias: np.ndarray, int8: bool, rotate: bool = True) -> Any:
@@ -81,7 +129,9 @@ def _linear(x: Any, weight: np.ndarray, bias: np.ndarray, int8: bool, rotate: bo
     low, high = _constant(-128 / 127), _constant(1)
     whole_x = op.fake_quantize(op.multiply(x, op.divide(_constant(1), peak)), low, high, low, high, 256)
     product = op.matmul(whole_x, op.multiply(whole_weight, _constant(step)), False, True)
-    return op.add(op.multiply(product, peak), _constant(bias))
+    # OpenVINO keeps in fp32 whatever reaches the output by no matrix product. That is right for the residual stream,
+    # but through `peak` it would take in this layer's whole input.
+    return op.add(op.multiply(product, op.matmul(peak, _constant([[1]]), False, True)), _constant(bias))
 
 
 def _hadamard(width: int) -> np.ndarray:
