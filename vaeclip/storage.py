@@ -8,7 +8,6 @@ import posixpath
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Concatenate, ParamSpec, TypeVar
@@ -18,6 +17,7 @@ import fsspec
 import tenacity
 
 from vaeclip.errors import VaeclipError
+from vaeclip.threads import in_order
 
 PathLike = str | os.PathLike[str]
 P = ParamSpec("P")
@@ -181,12 +181,8 @@ def walk(url: str) -> Iterator[str]:
 
 def each(operation: Callable[[str], T], urls: Sequence[str]) -> Iterator[T]:
     """The results in order. Remote ones are asked for several at a time, since each waits on the network."""
-    if len(urls) < 2 or all(map(is_local, urls)):
-        yield from map(operation, urls)
-        return
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        for start in range(0, len(urls), _PARALLEL_REQUESTS):
-            yield from pool.map(operation, urls[start : start + _PARALLEL_REQUESTS])
+    serial = len(urls) < 2 or all(map(is_local, urls))
+    return map(operation, urls) if serial else in_order(operation, urls, _PARALLEL_REQUESTS)
 
 
 def stamp(entry: dict[str, Any]) -> str:

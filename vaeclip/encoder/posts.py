@@ -1,21 +1,19 @@
 """Posts to embeddings, in two steps so that decoding can run on other machines than the encoder."""
 
 import hashlib
-import itertools
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import torch
 from PIL import Image
 
 from vaeclip.encoder.backbone import Backbone
 from vaeclip.encoder.decode import UnusableImage
 from vaeclip.encoder.pixels import Inputs, Picture, Preprocessor
 from vaeclip.store.parts import embedding_column
+from vaeclip.threads import compute
 
 MAX_TEXT_CHARACTERS = 200_000
 MAX_IMAGES_A_POST = 100
@@ -33,12 +31,7 @@ def decode_all(
         except UnusableImage as error:
             return item[0], str(error)
 
-    decoded: dict[Hashable, Decoded] = {}
-    remaining = iter(contents)
-    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        while some := list(itertools.islice(remaining, 8 * threads)):
-            decoded.update(pool.map(one, some))
-    return decoded
+    return dict(compute(one, contents, threads))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """A model on the posts of a store that it has not been trained on."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from vaeclip.grouping.fingerprints import FINGERPRINTS, describe, has_image, has
 from vaeclip.settings import EvaluateSettings
 from vaeclip.store.labelled import find_labelled
 from vaeclip.store.parts import Store, read_part
+from vaeclip.threads import compute
 
 MOST_FOR_RETRIEVAL = 25_000
 _MOST_SLICES = 20
@@ -134,20 +134,18 @@ def _score(
     store: Store, rows: np.ndarray, model: str, detector: Detector, rival: Detector | None
 ) -> tuple[pa.Table, dict[str, np.ndarray], np.ndarray]:
     baselines = Baselines.load(model, store.width, len(detector.classes)) if detector.classes else None
-    scores, lengths, probabilities = [], [], defaultdict(list)
-    for part in store.take(rows, NEEDS):
-        scores.append(detector.score(part))
-        lengths.append(pc.utf8_length(part["text"]).fill_null(0).to_numpy())
+
+    def scored(part: pa.Table) -> tuple[pa.Table, dict[str, np.ndarray], np.ndarray]:
+        scores, found = detector.score(part), {}
         if baselines:
-            for name, table in ({"model": scores[-1]} | ({"against": rival.score(part)} if rival else {})).items():
-                probabilities[name].append(np.stack([table[f"p_{c}"].to_numpy() for c in detector.classes], axis=1))
-            for name, values in baselines(*detector.embeddings(part), wording(part)).items():
-                probabilities[name].append(values)
-    return (
-        pa.concat_tables(scores),
-        {name: np.concatenate(values) for name, values in probabilities.items()},
-        np.concatenate(lengths),
-    )
+            for name, table in ({"model": scores} | ({"against": rival.score(part)} if rival else {})).items():
+                found[name] = np.stack([table[f"p_{c}"].to_numpy() for c in detector.classes], axis=1)
+            found |= baselines(*detector.embeddings(part), wording(part))
+        return scores, found, pc.utf8_length(part["text"]).fill_null(0).to_numpy()
+
+    scores, found, lengths = zip(*compute(scored, store.take(rows, NEEDS)))
+    probabilities = {name: np.concatenate([part[name] for part in found]) for name in found[0]}
+    return pa.concat_tables(scores), probabilities, np.concatenate(lengths)
 
 
 def _slices(

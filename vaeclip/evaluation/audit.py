@@ -12,6 +12,7 @@ from vaeclip.grouping import fingerprints
 from vaeclip.grouping.duplicates import duplicate_groups
 from vaeclip.model.mixture import Mixture, fit_anchored, random_pairings
 from vaeclip.store.parts import EMBEDDINGS, Store, embedding_matrix, present
+from vaeclip.threads import compute
 
 FEWEST_PAIRS = 10
 _SAMPLED_PAIRS = 4096
@@ -37,13 +38,14 @@ class Audit:
 
 
 def audit_store(store: Store, advance: Callable[[int], None]) -> Audit:
-    cosines, prints = [], []
-    for part in store.scan([*fingerprints.NEEDS, "text_embedding"]):
+    def read(part: pa.Table) -> tuple[np.ndarray, pa.Table]:
         images, texts = (embedding_matrix(part[name], store.width, np.float32) for name in EMBEDDINGS)
         paired = present(part["image_embedding"]) & present(part["text_embedding"])
-        cosines.append(np.where(paired, np.einsum("nd,nd->n", images, texts), np.nan))
-        prints.append(fingerprints.fingerprints(part, store.width).drop_columns("post"))
+        prints = fingerprints.fingerprints(part, store.width).drop_columns("post")
         advance(len(part))
+        return np.where(paired, np.einsum("nd,nd->n", images, texts), np.nan), prints
+
+    cosines, prints = zip(*compute(read, store.scan([*fingerprints.NEEDS, "text_embedding"])))
     similarity, posts = np.concatenate(cosines), pa.concat_tables(prints)
     pairs, mixture, probability = np.flatnonzero(~np.isnan(similarity)), None, np.full_like(similarity, np.nan)
     if len(pairs) >= FEWEST_PAIRS:

@@ -8,18 +8,19 @@ from vaeclip.detector import NEEDS, Detector
 from vaeclip.grouping.fingerprints import identity
 from vaeclip.settings import VerdictSettings
 from vaeclip.store.parts import read_part, summarise_scores, write_part
+from vaeclip.threads import compute
 
 
 class PartScorer:
-    def __init__(self, store: str, model: str, out: str, verdict: VerdictSettings) -> None:
-        self.store, self.out, self.verdict = store, out, verdict
+    def __init__(self, store: str, model: str, out: str, verdict: VerdictSettings, threads: int | None) -> None:
+        self.store, self.out, self.verdict, self.threads = store, out, verdict, threads
         self.detector = Detector.load(model)
         known = read_part(f"{model}/posts.parquet", ["key", "post", "side"])
         self.known, self.sides = identity(known).combine_chunks(), known["side"]
         self.known_sources = set(pc.unique(pc.replace_substring_regex(known["key"], r":\d+$", "")).to_pylist())
 
     def __call__(self, parts: list[tuple[str, str]]) -> list[dict[str, Any]]:
-        return [self._score(source, target) for source, target in parts]
+        return compute(lambda names: self._score(*names), parts, self.threads)
 
     def _score(self, source: str, target: str) -> dict[str, Any]:
         posts = read_part(f"{self.store}/{source}", ["id", "key", "split", "text_hash", "image_hashes", *NEEDS])

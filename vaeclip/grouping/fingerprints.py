@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from vaeclip.grouping.neighbours import sign_bits
 from vaeclip.store.parts import Store, embedding_matrix, present
+from vaeclip.threads import compute
 
 NEEDS = ["text", "image_embedding", "image_hashes", "image_phashes", "text_hash", "missing_images"]
 FINGERPRINTS = ["image_hashes", "image_phashes", "text_hash", "image_bits", "min_hashes"]
@@ -77,15 +78,18 @@ def describe(store: Store, rows: np.ndarray, columns: list[str], to_show: bool =
 
     `to_show` adds what a report needs to show them as neighbours: an `excerpt` of the text, and `text_bits`.
     """
-    tables = []
-    for posts in store.take(rows, list({*NEEDS, *columns, *["text_embedding"] * to_show})):
+
+    def described(posts: pa.Table) -> pa.Table:
         added = {name: posts[name] for name in columns}
         if to_show:
             added["excerpt"] = pc.utf8_slice_codeunits(posts["text"], 0, EXCERPT_CHARACTERS)
             added["text_bits"] = embedding_bits(posts["text_embedding"], store.width)
         table = fingerprints(posts, store.width)
-        tables.append(pa.table(dict(zip(table.column_names, table.columns)) | added))
-    return pa.concat_tables(tables)
+        return pa.table(dict(zip(table.column_names, table.columns)) | added)
+
+    return pa.concat_tables(
+        compute(described, store.take(rows, list({*NEEDS, *columns, *["text_embedding"] * to_show})))
+    )
 
 
 def has_image(prints: pa.Table) -> np.ndarray:

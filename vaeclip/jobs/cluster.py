@@ -15,6 +15,7 @@ from vaeclip import NO_TELEMETRY, storage
 from vaeclip.errors import VaeclipError
 from vaeclip.jobs import console
 from vaeclip.settings import JobSettings
+from vaeclip.threads import cores
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _WORKER_ENVIRONMENT = NO_TELEMETRY | {
@@ -47,10 +48,6 @@ def this_node() -> str | None:
 def stays_here(settings: JobSettings, small: bool) -> bool:
     """Starting Ray takes longer than a small job does."""
     return settings.workers == 0 or (small and settings.workers is None and not on_cluster())
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def connect(out: str | None = None, *inputs: str) -> "Shared":

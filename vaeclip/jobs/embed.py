@@ -18,6 +18,7 @@ from vaeclip.settings import CorpusSettings, EmbedSettings, JobSettings
 from vaeclip.store import plan
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import Store, entries, summarise, total
+from vaeclip.threads import cores
 
 _SMALL_WORK = 1024  # images
 _CORES_AN_ENCODER = 4
@@ -86,15 +87,15 @@ def embed_sources(
 def encoder_pool(build: Callable[[str, int], Any], settings: JobSettings, here: bool) -> cluster.Pool:
     """Actors that hold an encoder: one a GPU, or one for every few cores. `build` takes the device and the threads."""
     if here:
-        return cluster.Pool(partial(build, cluster.local_device(settings.device), cluster.cores()))
+        return cluster.Pool(partial(build, cluster.local_device(settings.device), cores()))
     capacity = cluster.Capacity.now()
     if capacity.device(settings.device) == "cuda":
         # These reserve no CPU, so that decoders, however many, cannot crowd them out.
         return cluster.Pool(partial(build, "cuda", 1), 0, 1, settings.workers)
     node = capacity.smallest_node
     most = min(_CORES_AN_ENCODER, node, max(1, capacity.cpus // (settings.workers or 1)))
-    cores = max(range(1, most + 1), key=lambda n: (n > 1, -(node % n), n))  # leaves the fewest cores idle
-    return cluster.Pool(partial(build, "cpu", cores), cores, 0, settings.workers)
+    threads = max(range(1, most + 1), key=lambda n: (n > 1, -(node % n), n))  # leaves the fewest cores idle
+    return cluster.Pool(partial(build, "cpu", threads), threads, 0, settings.workers)
 
 
 def _pools(checkpoint: Checkpoint, settings: EmbedSettings, here: bool) -> list[cluster.Pool]:

@@ -106,8 +106,9 @@ def _score_parts(
                 copy_model(model, model := f"{output.url}/_model")
             shared = cluster.connect(output.url, store.url, model)
         verdict = VerdictSettings(**settings.only(VerdictSettings))
-        pool = cluster.Pool(partial(_scorer, store.url, model, output.url, verdict), size=settings.workers)
-        step = min(_PARTS_A_TASK, 1 + len(pending) // 16)
+        threads = 1 if shared else None
+        pool = cluster.Pool(partial(_scorer, store.url, model, output.url, verdict, threads), size=settings.workers)
+        step = min(_PARTS_A_TASK, 1 + len(pending) // 16) if shared else 2 * _PARTS_A_TASK
         tasks = [pending[at : at + step] for at in range(0, len(pending), step)]
         with console.progress("score", rows, "posts") as advance:
             for some in cluster.spread(tasks, pool, on=shared):

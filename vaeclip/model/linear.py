@@ -74,7 +74,10 @@ def fit_logistic(
 
 def apply_logistic(view: Any, fitted: np.ndarray) -> np.ndarray:
     """[N, penalties, classes] logits, zero for a post that lacks the view: absence is no evidence."""
-    logits = view @ fitted[:-1].reshape(len(fitted) - 1, -1) + fitted[-1].ravel()
+    weights = fitted[:-1].reshape(len(fitted) - 1, -1)
+    # NumPy's threads would spin against those of the networks around this, so torch multiplies.
+    products = view @ weights if issparse(view) else (torch.from_numpy(view) @ torch.from_numpy(weights)).numpy()
+    logits = products + fitted[-1].ravel()
     return (logits * has_view(view)[:, None]).reshape(-1, *fitted.shape[1:])
 
 
