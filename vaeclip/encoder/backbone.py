@@ -182,6 +182,8 @@ class Backbone:
     def _on_gpu(self, precision: str) -> Any:
         dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[precision]
         model = copy.deepcopy(self.reference).to("cuda", dtype)
+        # Patches leave their convolution transposed, and every residual sum after it would stay so.
+        model.vision_model.embeddings.register_forward_hook(lambda module, inputs, output: output.contiguous())
         # Where Triton finds no C compiler, the blocks run uncompiled.
         torch._dynamo.config.suppress_errors = True
         for tower in (model.vision_model, model.text_model):

@@ -36,7 +36,7 @@ class FrozenBlocks(Backbone):
         return model
 
     def _forward(self, batch: Inputs) -> Tensor:
-        return run_tower(self.model, self.preprocessor, batch).last_hidden_state.half()
+        return run_tower(self.model, self.preprocessor, batch).last_hidden_state.half().contiguous()
 
 
 class _Given(nn.Module):
