@@ -137,6 +137,20 @@ def test_a_growing_archive_redoes_only_what_changed(tmp_path, model, encoded):
     assert len(table(tmp_path / "scores")) == 40 + 41 + 3
 
 
+def test_posts_are_not_encoded_again_when_their_rows_move_far_or_their_file_is_renamed(tmp_path, encoder, encoded):
+    corpus, settings = make_corpus(tmp_path / "archive", 120), {"encoder": encoder, "shard_size": 8}
+    header, *rows = corpus.read_text().splitlines()
+    corpus.write_text("\n".join([header, *rows[50:]]))
+    vaeclip.embed(corpus.parent, tmp_path / "store", **settings)
+    encoded.clear()
+    corpus.unlink()
+    corpus.with_name("newest-first.csv").write_text("\n".join([header, *rows]))
+    vaeclip.embed(corpus.parent, tmp_path / "store", **settings)
+    assert len(encoded) == 50
+    vaeclip.embed(corpus.parent, tmp_path / "fresh", **settings)
+    assert_same_rows(tmp_path / "store", tmp_path / "fresh")
+
+
 def test_unchanged_shards_of_an_archive_are_not_read_again(tmp_path, encoder, monkeypatch):
     archive, out, read, stage = tmp_path / "archive", tmp_path / "store", [], plan.Stager.__call__
     monkeypatch.setattr(plan.Stager, "__call__", lambda self, source: read.append(source.name) or stage(self, source))

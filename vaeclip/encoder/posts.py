@@ -1,6 +1,7 @@
 """Posts to embeddings, in two steps so that decoding can run on other machines than the encoder."""
 
 import hashlib
+import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -55,57 +56,74 @@ class Content:
 
 
 class PostEncoder:
+    """Several threads may call it at once."""
+
     def __init__(self, backbone: Backbone) -> None:
         self.backbone = backbone
         self.known: OrderedDict[str, np.ndarray] = OrderedDict()
+        self.lock = threading.Lock()
 
     def remember(self, part: pa.Table) -> None:
         """Learn the embeddings in a part of a store, to reuse them."""
-        for hashes, vector in zip(part["image_hashes"].to_pylist(), part["image_embedding"]):
-            if hashes:
-                self.known["image " + " ".join(hashes)] = vector.values.to_numpy().copy()
-        for text_hash, vector in zip(part["text_hash"].to_pylist(), part["text_embedding"]):
-            if text_hash:
-                self.known[f"text {text_hash}"] = vector.values.to_numpy().copy()
+        images = zip(map(_image_key, part["image_hashes"].to_pylist()), part["image_embedding"])
+        texts = zip(map(_text_key, part["text_hash"].to_pylist()), part["text_embedding"])
+        self._keep({key: vector.values.to_numpy().copy() for key, vector in (*images, *texts) if key})
 
     def __call__(self, posts: list[Content]) -> dict[str, pa.Array]:
         """The store's columns of status, embeddings and hashes."""
         text_hashes = [post.text and hashlib.sha256(post.text.encode()).hexdigest()[:32] for post in posts]
-        text_keys = [text_hash and f"text {text_hash}" for text_hash in text_hashes]
-        texts = {key: post.text or "" for key, post in zip(text_keys, posts) if key and key not in self.known}
-        self._encode(dict(zip(texts, self.backbone.windower(list(texts.values())))))
+        image_hashes = [[picture.hash for picture in post.pictures] for post in posts]
+        text_keys, image_keys = list(map(_text_key, text_hashes)), list(map(_image_key, image_hashes))
+        vectors = self._recall([*text_keys, *image_keys])
 
-        image_keys = ["image " + " ".join(p.hash for p in post.pictures) if post.pictures else None for post in posts]
-        new = {key: post.pictures for key, post in zip(image_keys, posts) if key and key not in self.known}
-        singles = {f"image {picture.hash}": picture for pictures in new.values() for picture in pictures}
-        self._encode({key: [(picture.inputs, 1)] for key, picture in singles.items() if key not in self.known})
+        texts = {key: post.text or "" for key, post in zip(text_keys, posts) if key and key not in vectors}
+        vectors |= self._encode(dict(zip(texts, self.backbone.windower(list(texts.values())))))
+        new = {key: post.pictures for key, post in zip(image_keys, posts) if key and key not in vectors}
+        singles = {_image_key([picture.hash]): picture for pictures in new.values() for picture in pictures}
+        vectors |= self._recall(singles)
+        vectors |= self._encode({key: [(picture.inputs, 1)] for key, picture in singles.items() if key not in vectors})
         for key, pictures in new.items():
             if len(pictures) > 1:
-                self.known[key] = pool(np.array([self.known[f"image {p.hash}"] for p in pictures]), [1] * len(pictures))
+                vectors[key] = pool(np.array([vectors[_image_key([p.hash])] for p in pictures]), [1] * len(pictures))
+        self._keep(vectors)
 
-        columns = {
+        width = self.backbone.checkpoint.width
+        return {
             "status": pa.array([post.status for post in posts], pa.string()),
-            "image_embedding": self._column(image_keys),
-            "text_embedding": self._column(text_keys),
-            "image_hashes": pa.array([[p.hash for p in post.pictures] for post in posts], pa.list_(pa.string())),
+            "image_embedding": embedding_column(list(map(vectors.get, image_keys)), width),
+            "text_embedding": embedding_column(list(map(vectors.get, text_keys)), width),
+            "image_hashes": pa.array(image_hashes, pa.list_(pa.string())),
             "image_phashes": pa.array([[p.phash for p in post.pictures] for post in posts], pa.list_(pa.int64())),
             "text_hash": pa.array(text_hashes, pa.string()),
         }
-        while len(self.known) > _REMEMBERED:
-            self.known.popitem(last=False)
-        return columns
 
-    def _column(self, keys: list[str | None]) -> pa.Array:
-        for key in filter(None, keys):
-            self.known.move_to_end(key)
-        return embedding_column([self.known[key] if key else None for key in keys], self.backbone.checkpoint.width)
+    def _recall(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
+        with self.lock:
+            return {key: self.known[key] for key in keys if key in self.known}
 
-    def _encode(self, wanted: dict[str, list[tuple[Inputs, int]]]) -> None:
+    def _keep(self, vectors: dict[str, np.ndarray]) -> None:
+        with self.lock:
+            for key, vector in vectors.items():
+                self.known[key] = vector
+                self.known.move_to_end(key)
+            while len(self.known) > _REMEMBERED:
+                self.known.popitem(last=False)
+
+    def _encode(self, wanted: dict[str, list[tuple[Inputs, int]]]) -> dict[str, np.ndarray]:
         vectors = self.backbone([inputs for pieces in wanted.values() for inputs, _ in pieces])
-        start = 0
+        pooled, start = {}, 0
         for key, pieces in wanted.items():
-            self.known[key] = pool(vectors[start : start + len(pieces)], [weight for _, weight in pieces])
+            pooled[key] = pool(vectors[start : start + len(pieces)], [weight for _, weight in pieces])
             start += len(pieces)
+        return pooled
+
+
+def _image_key(hashes: list[str]) -> str:
+    return "image " + " ".join(hashes) if hashes else ""
+
+
+def _text_key(text_hash: str | None) -> str:
+    return f"text {text_hash}" if text_hash else ""
 
 
 def pool(vectors: np.ndarray, weights: list[int]) -> np.ndarray:

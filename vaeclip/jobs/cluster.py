@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 import sys
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -172,6 +173,7 @@ class _Actor:
     def __init__(self, build: Callable[[], Callable[[Any], Any]], shared: Shared) -> None:
         self.build, self.refusal = build, shared.refusal()  # this node may have joined after the job began
         self.work: Callable[[Any], Any] | None = None
+        self.building = threading.Lock()
 
     def __call__(self, batch: Any) -> Any:
         import pyarrow as pa
@@ -179,7 +181,8 @@ class _Actor:
         result = self.refusal or pickle.loads(batch["item"][0].as_buffer())
         if not isinstance(result, VaeclipError):
             try:
-                self.work = self.work or self.build()
+                with self.building:
+                    self.work = self.work or self.build()
                 result = self.work(result)
             except VaeclipError as error:
                 result = error
@@ -213,13 +216,20 @@ def spread(tasks: Sequence[Any], *pools: Pool, on: Shared | None) -> Iterator[An
         room = capacity.gpus // pool.gpus if pool.gpus else capacity.cpus // pool.cpus
         first = max(1, min(pool.size or room, room, len(tasks)))
         most = min(pool.size or len(tasks), len(tasks)) if on_cluster() else first
+        # While one shard has the GPU, others are received, tokenised and written.
+        calls = 3 if pool.gpus else 1
         dataset = dataset.map_batches(
             _Actor,
             fn_constructor_args=(pool.build, on),
             batch_size=1,
             batch_format="pyarrow",
             compute=ray.data.ActorPoolStrategy(
-                min_size=1, initial_size=first, max_size=most, max_tasks_in_flight_per_actor=2
+                min_size=1,
+                initial_size=first,
+                max_size=most,
+                max_tasks_in_flight_per_actor=calls + 1,
+                max_concurrent_calls_per_actor=calls,
+                enable_true_multi_threading=calls > 1,
             ),
             num_cpus=pool.cpus,
             num_gpus=pool.gpus,

@@ -18,6 +18,7 @@ from vaeclip.settings import CorpusSettings, EmbedSettings, JobSettings
 from vaeclip.store import plan
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import Store, entries, summarise, total
+from vaeclip.store.reuse import reusable_parts
 from vaeclip.threads import cores
 
 _SMALL_WORK = 1024  # images
@@ -56,7 +57,7 @@ def embed_sources(
     found = plan_parts(sources, out, settings, suffix, check)
 
     planned, pending, carried, existing = found.parts, found.pending, found.carried, found.existing
-    retired = plan.retired_neighbours(pending, existing - planned.keys())
+    retired = reusable_parts(out, {name: planned[name] for name in pending}, existing - planned.keys())
     tasks = [plan.Task(root, out, planned[name], name, carried, retired[name]) for name in pending]
     parts = {part["name"]: part for part in output.manifest.get("parts", []) if part["name"] in existing}
 

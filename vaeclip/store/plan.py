@@ -6,7 +6,6 @@ exists is up to date, and any change to a file renames just the shards that it t
 
 import hashlib
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +36,7 @@ class Shard:
     missing_images: int
     missing_examples: list[str]
     labels: list[str]
+    marks: list[int]  # of a few of its posts, from the first to the last
     self_contained: bool  # it names no image file
     containers: dict[str, str]  # the stamp of the tar or Parquet file that its images lie in
 
@@ -84,6 +84,7 @@ class Stager:
                     missing_images=len(missing),
                     missing_examples=missing[:2],
                     labels=sorted({post["label"] for post in chunk if post["label"]})[: MAX_CLASSES + 1],
+                    marks=[mark(post) for post in (*chunk[:: 1 + len(chunk) // 7], chunk[-1])],
                     self_contained=not missing and all(map(is_inside, found)),
                     containers={source.name: stamp} if stamp and any(map(is_inside, found)) else {},
                 )
@@ -135,19 +136,7 @@ def check_images_found(shards: list[Shard], root: str) -> None:
         )
 
 
-def retired_neighbours(pending: list[str], retired: Iterable[str]) -> dict[str, list[str]]:
-    """For each pending part, the three retired parts of its source that start nearest to it."""
-
-    def place(part: str) -> tuple[str, int]:
-        _, source, start, _ = part.split("-")
-        return source, int(start)
-
-    by_source = defaultdict(list)
-    for part in retired:
-        source, start = place(part)
-        by_source[source].append((start, part))
-    neighbours = {}
-    for part in pending:
-        source, start = place(part)
-        neighbours[part] = [name for _, name in sorted((abs(at - start), name) for at, name in by_source[source])[:3]]
-    return neighbours
+def mark(post: dict[str, Any]) -> int:
+    """Recognises a post wherever its row has moved."""
+    content = "\0".join([post["text"] or "", *(image for image in post["images"] if not is_inside(image))])
+    return int.from_bytes(hashlib.blake2b(content.encode(), digest_size=6).digest())
