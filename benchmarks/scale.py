@@ -14,15 +14,16 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from measure import measure
 
-from vaeclip.store.parts import EMBEDDINGS, Store, embedding_column, embedding_matrix, write_part
+from vaeclip.store.parts import EMBEDDINGS, Store, embedding_column, embedding_matrix, read_part, write_part
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from world import make_corpus, make_encoder
 
-JOBS = ("score", "top", "compare", "train", "audit", "evaluate", "embed", "library")
+JOBS = ("score", "top", "compare", "train", "train-all", "audit", "evaluate", "embed", "library")
 PART = 800
 LIBRARY = """
 import sys, numpy as np
@@ -113,6 +114,16 @@ def toy_corpus(n: int) -> list:
     return [folder / f"{n}.csv", "--encoder", make_encoder(given.out / "encoder")]
 
 
+def earlier_scores(n: int) -> Path:
+    """The store's scores, with one verdict in fifty changed."""
+    folder = shutil.copytree(given.out / f"score-{n}", given.out / f"score-{n}-old", dirs_exist_ok=True)
+    for path in folder.glob("part-*"):
+        part = read_part(str(path))
+        changed = pc.if_else(np.arange(len(part)) % 50 == 0, "other", part["prediction"])
+        write_part(str(path), part.drop_columns("prediction").append_column("prediction", changed))
+    return folder
+
+
 def command(job: str, n: int) -> list:
     """`top` and `compare` run on the finished scores of `score`, and so show their own cost."""
     if job == "library":
@@ -126,12 +137,14 @@ def command(job: str, n: int) -> list:
     flags = {
         "score": lambda: model,
         "top": lambda: [*model, "--top=1000"],
-        "compare": lambda: [*model, "--compare", shutil.copytree(out, f"{out}-old", dirs_exist_ok=True)],
+        "compare": lambda: [*model, "--compare", earlier_scores(n)],
         "train": lambda: ["--labels", labels_table(n, 2000)],
+        "train-all": lambda: ["--labels", labels_table(n, n)],
         "evaluate": lambda: [*model, "--labels", labels_table(n, n)],
         "audit": list,
     }[job]()
-    return ["-m", "vaeclip", "score" if job in ("top", "compare") else job, synthetic_store(n), "--out", out, *flags]
+    name = "score" if job in ("top", "compare") else job.partition("-")[0]
+    return ["-m", "vaeclip", name, synthetic_store(n), "--out", out, *flags]
 
 
 print("| | " + " | ".join(f"{n:,} posts" for n in given.posts) + " |\n" + "| --- " * (1 + len(given.posts)) + "|")

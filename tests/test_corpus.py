@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from world import tar
 
 from vaeclip import VaeclipError, storage
-from vaeclip.corpus import json_tables
+from vaeclip.corpus import images, json_tables
 from vaeclip.corpus.finder import ImageFinder
 from vaeclip.corpus.images import fetch, image_names
 from vaeclip.corpus.labels import class_name, order_classes
@@ -216,7 +216,7 @@ def test_many_tables_in_an_object_store_share_one_listing_of_its_images(tmp_path
     monkeypatch.setattr(storage, "listing", lambda url: listed.append(url) or listing(url))
     finder = ImageFinder(root)
     found = [post["images"] for source in sources for post in read_posts(source, CorpusSettings(), finder)[1]]
-    assert found == [images for n in range(10) for images in ([f"img/{n}/{n}.jpg"], [f"img/{n}/{n + 20}.jpg"], [])]
+    assert found == [names for n in range(10) for names in ([f"img/{n}/{n}.jpg"], [f"img/{n}/{n + 20}.jpg"], [])]
     assert max(map(listed.count, listed)) == 2  # once for the names, and once for the stamps
 
 
@@ -246,7 +246,7 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize("form", ["00000.tar", "00000.tar.gz", "folder"])
-def test_samples_in_a_tar_or_a_folder(tmp_path, form):
+def test_samples_in_a_tar_or_a_folder(tmp_path, monkeypatch, form):
     if form == "folder":
         for name, content in SAMPLES.items():
             put(tmp_path / "00000" / name, content)
@@ -255,7 +255,22 @@ def test_samples_in_a_tar_or_a_folder(tmp_path, form):
     if not form.endswith("gz"):  # img2dataset's index describes the same posts, and must not double them
         pq.write_table(pa.table({"caption": ["first", "second"]}), tmp_path / "00000.parquet")
     put(tmp_path / "00000_stats.json", "{}")
-    assert [row[1:] for row in essence(tmp_path)] == [("first", [b"A"], "fake"), ("second", [b"B"], None)]
+    monkeypatch.setattr(images, "_BYTES_AT_ONCE", 0)
+    for corpus in (tmp_path, f"{tmp_path}/*", f"{tmp_path}/0000?*"):
+        assert [row[1:] for row in essence(corpus)] == [("first", [b"A"], "fake"), ("second", [b"B"], None)]
+
+
+@pytest.mark.parametrize("form", ["tar", "parquet"])
+def test_the_images_in_one_file_are_fetched_a_bounded_part_at_a_time(tmp_path, monkeypatch, form):
+    contents = [bytes([n]) * 100 for n in range(7)]
+    if form == "tar":
+        put(tmp_path / "a.tar", tar({f"{n}.jpg": content for n, content in enumerate(contents)}))
+    else:
+        pq.write_table(pa.table({"image": [contents[:1], contents[1:5], contents[5:]]}), tmp_path / "a.parquet")
+    references, opened, stream = [name for post in read(tmp_path) for name in post["images"]], [], storage.stream
+    monkeypatch.setattr(images, "_BYTES_AT_ONCE", 250)
+    monkeypatch.setattr(storage, "stream", lambda url, **options: opened.append(url) or stream(url, **options))
+    assert list(fetch(str(tmp_path), references)) == list(zip(references, contents)) and len(opened) == 3
 
 
 def test_folders_and_globs_of_tables(root):
@@ -264,7 +279,33 @@ def test_folders_and_globs_of_tables(root):
     assert essence(root) == essence(f"{root}/20*/*") == EXPECTED
     assert essence(f"{root}/**/*.csv") == EXPECTED[:2]
     put(root / "2024/_temporary/0/b.jsonl", json.dumps(RECORDS[0]))
-    assert essence(root) == EXPECTED
+    put(root / "2023/.ipynb_checkpoints/a.csv", CSV)
+    put(root / "2023/._a.csv", b"\0\5")
+    put(root / "2023/_manifest.json", '{"exported": "by another tool"}')
+    put(root / "2024/results/_manifest.json", '{"kind": "scores", "format_version": 1}')
+    put(root / "2024/results/part-0.csv", CSV)
+    assert essence(root) == essence(f"{root}/**") == essence(f"{root}/202[34]") == EXPECTED
+    with pytest.raises(VaeclipError, match="Found no posts"):
+        read(f"{root}/absent/*.csv")
+
+
+@pytest.mark.parametrize("corpus", ["", "/*/*.csv", "/**/*.csv"])
+def test_a_folder_that_cannot_be_listed_is_never_passed_over(tmp_path, monkeypatch, corpus):
+    files = fsspec.filesystem("memory")
+    files.pipe({f"/{tmp_path.name}/{day}/a.csv": b"text\nhello\n" for day in ("monday", "tuesday")})
+    assert len(find_sources(url := f"memory://{tmp_path.name}{corpus}")) == 2
+
+    ls = type(files).ls
+
+    def throttled(self, path, **options):
+        if path.endswith("tuesday"):
+            raise OSError("Please reduce your request rate")
+        return ls(self, path, **options)
+
+    monkeypatch.setattr(type(files), "ls", throttled)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    with pytest.raises(VaeclipError, match="tuesday.*request rate"):
+        find_sources(url)
 
 
 def test_fakenewsnet_tables(tmp_path):

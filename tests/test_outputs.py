@@ -113,6 +113,26 @@ def test_a_storage_error_is_retried_then_fails_the_job_and_costs_no_image(tmp_pa
     assert list(table(tmp_path / "store")["status"]) == ["ok"] * 40 and len(encoded) <= 17
 
 
+@pytest.mark.parametrize("name", ["posts.csv", "0.tar"])
+def test_a_source_that_fails_in_the_middle_is_read_on(tmp_path, encoder, monkeypatch, name):
+    make_corpus(tmp_path, 300)
+    make_tar(tmp_path / "0.tar", 300)
+    opened, failures = LocalFileSystem._open, [ConnectionResetError("Connection reset by peer")] * 2
+
+    class Flaky(io.FileIO):
+        def readinto(self, buffer):
+            if self.tell() > 8192 and failures:
+                raise failures.pop()
+            return super().readinto(memoryview(buffer)[:512])
+
+    def flaky_open(self, path, *arguments, **options):
+        return io.BufferedReader(Flaky(path)) if path.endswith(name) else opened(self, path, *arguments, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "_open", flaky_open)
+    vaeclip.embed(tmp_path / name, tmp_path / "store", encoder=encoder, shard_size=64)
+    assert not failures and list(table(tmp_path / "store")["status"]) == ["ok"] * 300
+
+
 def test_a_growing_archive_redoes_only_what_changed(tmp_path, model, encoded):
     archive, settings = tmp_path / "archive", {"shard_size": 16}
     for seed, name in enumerate("abc"):

@@ -1,16 +1,18 @@
 """Files by fsspec URL: retried, written atomically, and failing with a message free of credentials."""
 
 import functools
+import gzip
 import hashlib
+import io
 import json
 import os
 import posixpath
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Concatenate, ParamSpec, TypeVar
+from typing import IO, Any, Concatenate, ParamSpec, TypeVar, cast
 from urllib.parse import unquote
 
 import fsspec
@@ -95,11 +97,60 @@ def read(url: str, at_most: int | None = None) -> bytes:
     return fs.cat_file(path, start=0, end=at_most) if at_most else fs.cat_file(path)
 
 
+class _Resuming(io.RawIOBase):
+    """A file that is opened again at the same place when a read fails."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self.position = url, 0
+        self.file: Any = None
+        self.version: str | None = None
+        self._do(lambda file: None)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._do(lambda file: file.readinto(buffer))
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._do(lambda file: file.seek(offset, whence))
+
+    def tell(self) -> int:
+        return self.position
+
+    def close(self) -> None:
+        if self.file:
+            self.file.close()
+        super().close()
+
+    def _do(self, action: Callable[[Any], T]) -> T:
+        def attempt(url: str) -> T:
+            file, self.file = self.file, None
+            if file is None:
+                fs, path = filesystem(url)
+                file = fs.open(path, "rb")
+                version = stamp(file.details) if hasattr(file, "details") else None
+                if self.version not in (None, version):
+                    raise VaeclipError(f"{url} changed while it was being read. Run the same command again.")
+                self.version = version
+                file.seek(self.position)
+            result = action(file)
+            self.file, self.position = file, file.tell()
+            return result
+
+        with suppress(Exception):  # the usual case, without the cost of setting up retries
+            return attempt(self.url)
+        return retried(attempt)(self.url)
+
+
 @contextmanager
-def stream(url: str, compression: str | None = None) -> Iterator[IO[bytes]]:
-    fs, path = filesystem(url)
-    with retried(lambda _: fs.open(path, "rb", compression=compression))(url) as file:
-        yield file
+def stream(url: str, unzip: bool = False) -> Iterator[IO[bytes]]:
+    """With `unzip`, a file whose name that ends in .gz is unzipped."""
+    with io.BufferedReader(_Resuming(url), 2**16) as file:
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=file) if unzip and url.lower().endswith(".gz") else file)
 
 
 @retried

@@ -14,8 +14,11 @@ from typing import Any
 from vaeclip import storage
 from vaeclip.corpus.parquet import embedded_images
 from vaeclip.corpus.rows import Located, cell_text
+from vaeclip.errors import VaeclipError
 
+Place = tuple[int, int]  # an offset and a size in a tar, or a row and a position in a Parquet file
 MAX_IMAGE_BYTES = 100 * 2**20
+_BYTES_AT_ONCE = 2**28
 _EXTENSION = r"\.(?:jpe?g|jfif|png|gif|webp|avif|heic|heif|bmp|tiff?)"
 _IMAGE_NAME = re.compile(_EXTENSION + "$", re.IGNORECASE)
 _BETWEEN_NAMES = re.compile(rf"({_EXTENSION})\s*[,;\n]\s*|\s*\|\s*", re.IGNORECASE)
@@ -60,7 +63,7 @@ def image_url(root: str, reference: str) -> str:
 def fetch(root: str, references: Iterable[str]) -> Iterator[tuple[str, bytes | None]]:
     """Each distinct reference with its bytes, cut one past the limit, or with None if the file has gone."""
     files: list[str] = []
-    inside: dict[tuple[str, str | None], dict[tuple[int, int], str]] = defaultdict(dict)
+    inside: dict[tuple[str, str | None], dict[Place, str]] = defaultdict(dict)
     for reference in dict.fromkeys(references):
         if place := _INSIDE.fullmatch(reference):
             inside[image_url(root, place[1]), place[5]][int(place[3]), int(place[4])] = reference
@@ -68,7 +71,8 @@ def fetch(root: str, references: Iterable[str]) -> Iterator[tuple[str, bytes | N
             files.append(reference)
     yield from zip(files, storage.each(_read_file, [image_url(root, reference) for reference in files]))
     for (url, column), places in inside.items():
-        yield from _read_inside(url, column, places)
+        while places:
+            yield from ((places.pop(at), content) for at, content in _read_inside(url, column, sorted(places)))
 
 
 def _read_file(url: str) -> bytes | None:
@@ -79,14 +83,20 @@ def _read_file(url: str) -> bytes | None:
         return None
 
 
-@storage.retried
-def _read_inside(url: str, column: str | None, places: dict[tuple[int, int], str]) -> list[tuple[str, bytes | None]]:
-    if column is not None:
-        rows = dict(embedded_images(url, column, {row for row, _ in places}))
-        return [(reference, rows[row][position]) for (row, position), reference in places.items()]
-    found: list[tuple[str, bytes | None]] = []
-    with storage.stream(url, compression="infer") as file:
-        for (offset, size), reference in sorted(places.items()):
-            file.seek(offset)
-            found.append((reference, file.read(min(size, MAX_IMAGE_BYTES + 1))))
+def _read_inside(url: str, column: str | None, places: list[Place]) -> list[tuple[Place, bytes | None]]:
+    """The images at the first of `places`, as many as are to be held at once."""
+    found, size = [], 0
+    for place, content in _in_tar(url, places) if column is None else embedded_images(url, column, places):
+        found.append((place, content))
+        if (size := size + len(content or b"")) > _BYTES_AT_ONCE:
+            break
+    if not found:
+        raise VaeclipError(f"{url} no longer holds the images that it did. Run the same command again.")
     return found
+
+
+def _in_tar(url: str, places: list[Place]) -> Iterator[tuple[Place, bytes | None]]:
+    with storage.stream(url, unzip=True) as file:
+        for offset, size in places:
+            file.seek(offset)
+            yield (offset, size), file.read(min(size, MAX_IMAGE_BYTES + 1))

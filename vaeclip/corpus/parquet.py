@@ -1,6 +1,7 @@
 """Parquet tables, with image names or the images' own bytes."""
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -26,7 +27,11 @@ def read_parquet(source: Source, settings: CorpusSettings) -> Rows:
 
     def records() -> Iterator[dict[str, Any]]:
         with _open(source.url) as file:
-            rows = (row for batch in file.iter_batches(256, use_threads=False) for row in batch.to_pylist())
+            rows = (
+                row
+                for batch in file.iter_batches(32 if in_file else 1024, use_threads=False)
+                for row in batch.to_pylist()
+            )
             for number, row in enumerate(rows):
                 for column in in_file:
                     row[column] = [
@@ -38,18 +43,24 @@ def read_parquet(source: Source, settings: CorpusSettings) -> Rows:
     return Rows(schema.names, records(), in_file)
 
 
-def embedded_images(url: str, column: str, wanted: set[int]) -> Iterator[tuple[int, list[bytes | None]]]:
-    """The image bytes in the wanted rows, reading only their row groups and a few rows at a time."""
+def embedded_images(
+    url: str, column: str, places: list[tuple[int, int]]
+) -> Iterator[tuple[tuple[int, int], bytes | None]]:
+    """The image at each row and position, reading only their row groups and a few rows at a time."""
+    wanted = defaultdict(list)
+    for row, position in places:
+        wanted[row].append(position)
     with _open(url) as file:
         start = 0
         for group in range(file.num_row_groups):
             number, start = start, start + file.metadata.row_group(group).num_rows
             last = max((row for row in wanted if number <= row < start), default=-1)
-            batches = file.iter_batches(64, row_groups=[group], columns=[column], use_threads=False)
+            batches = file.iter_batches(32, row_groups=[group], columns=[column], use_threads=False)
             while number <= last:
                 for value in next(batches).column(0):
                     if number in wanted:
-                        yield number, [_bytes(item) for item in _as_list(value.as_py())]
+                        images = _as_list(value.as_py())
+                        yield from (((number, position), _bytes(images[position])) for position in wanted[number])
                     number += 1
 
 

@@ -1,6 +1,7 @@
 """What every reader returns, and the text streams and header rules that they share."""
 
 import datetime
+import gzip
 import io
 import json
 import math
@@ -55,14 +56,14 @@ Reader = Callable[[Source, CorpusSettings], Rows]
 @contextmanager
 def text_stream(url: str, encoding: str, newline: str = "") -> Iterator[IO[str]]:
     try:
-        with storage.stream(url, compression="infer") as file:
+        with storage.stream(url, unzip=True) as file:
             yield io.TextIOWrapper(file, encoding=encoding, newline=newline)  # type: ignore[type-var]
     except UnicodeError as error:
         raise VaeclipError(
             f"{url} is not {encoding.removesuffix('-sig')} text ({error}). "
             "Name its encoding with --encoding, such as utf-16, cp1252 or gb18030."
         ) from None
-    except (OSError, EOFError, zlib.error) as error:
+    except (FileNotFoundError, gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise VaeclipError(f"Cannot read {url}: {error}") from None
 
 

@@ -1,8 +1,10 @@
 """Posts kept as files that share a stem (x.jpg, x.txt, x.json, x.cls), in a folder or a WebDataset tar."""
 
+import gzip
 import json
 import posixpath
 import tarfile
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -20,7 +22,7 @@ Member = tuple[str, str, Located | bytes]  # the post's id, the file's name, and
 def read_tar(source: Source, settings: CorpusSettings) -> Rows:
     def members() -> Iterator[Member]:
         stamp = storage.current_stamp(source.url) or ""
-        with storage.stream(source.url, compression="infer") as file, tarfile.open(fileobj=file, mode="r:") as tar:
+        with storage.stream(source.url, unzip=True) as file, tarfile.open(fileobj=file, mode="r:") as tar:
             for member in tar:
                 folder, name = posixpath.split(member.name.removeprefix("./"))
                 if not member.isfile() or name.startswith("."):
@@ -37,7 +39,7 @@ def read_tar(source: Source, settings: CorpusSettings) -> Rows:
 
     try:
         return _posts(members(), source, settings)
-    except (tarfile.TarError, EOFError) as error:
+    except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise VaeclipError(f"{source.url} is damaged or cut short ({error}). Copy it again.") from None
 
 

@@ -1,10 +1,11 @@
 """Recognise a corpus, and list the sources that workers will read."""
 
+import fnmatch
 import glob
 import posixpath
 import re
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Any
 
 from vaeclip import storage
@@ -43,6 +44,7 @@ _BY_NAME = {
 # What exporters leave beside the data.
 _BOOKKEEPING = re.compile(r"(^|/)(_[^/]*|[^/]*_stats\.json|dataset_(infos?|dict)\.json|state\.json)$")
 _NOT_DATA = ("mlruns", "mlartifacts", "_temporary")  # the last holds the half-written parts of a Spark job
+_OUR_MANIFEST = re.compile(rb'{\s*"kind": "\w+",\s*"format_version"')
 _FORMS = "CSV, TSV, JSON, JSON Lines, xlsx, Parquet or tar files, or images with captions in .txt files"
 
 
@@ -57,7 +59,7 @@ def find_sources(corpus: str) -> list[Source]:
         return [_file(root, name, kind, entry)]
     if not entry and not glob.has_magic(corpus):
         raise VaeclipError(f"{corpus} does not exist.")
-    sources = _in_folder(corpus) if entry else _matching(corpus)
+    sources = _in_folders(corpus, [""]) if entry else _matching(corpus)
     if not sources:
         raise VaeclipError(f"Found no posts in {corpus}. A corpus is made of {_FORMS}.")
     return sorted(sources, key=lambda source: source.name)
@@ -77,51 +79,60 @@ def _file(root: str, name: str, kind: str, entry: dict[str, Any]) -> Source:
     return Source(root, name, kind, entry["size"], None if stamp.endswith("-") else f"{stamp}-{entry.get('created')}")
 
 
-@storage.retried
 def _matching(pattern: str) -> list[Source]:
+    """The tables that a glob matches, or else all that is in the folders that it matches.
+
+    fsspec's own glob passes over a folder that it fails to list, and so would lose its posts.
+    """
     root = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
-    fs, base = storage.filesystem(root)
-    matches = fs.glob(base + pattern.removeprefix(root), detail=True)
-    names = {path.removeprefix(base).lstrip("/"): entry for path, entry in matches.items()}
-    return [
-        _file(root, name, _format(name) or "delimited", entry)
-        for name, entry in names.items()
-        if entry["type"] != "directory" and (_format(name) or name.endswith(".txt")) and not _BOOKKEEPING.search(name)
-    ]
-
-
-def _in_folder(root: str) -> list[Source]:
     tables: dict[str, Source] = {}
-    folders: dict[str, Source] = {}
-    level = [""]
+    matched: set[str] = set()
+    level = {("", tuple(pattern.removeprefix(root).strip("/").split("/")))} if storage.info(root or "/") else set()
+    while places := sorted(level):
+        level = set()
+        for (prefix, parts), (below, files, _) in zip(places, _contents(root, [prefix for prefix, _ in places])):
+            if parts[0] == "**":
+                level |= {(f"{prefix}{name}/", parts) for name in below if name not in _NOT_DATA}
+                level.add((prefix, parts[1:] or ("*",)))
+            elif parts[1:]:
+                level |= {(f"{prefix}{name}/", parts[1:]) for name in fnmatch.filter(below, parts[0])}
+            else:
+                matched |= {f"{prefix}{name}/" for name in fnmatch.filter(below, parts[0])}
+                for name in fnmatch.filter(files, parts[0]):
+                    if (kind := _format(prefix + name)) or name.endswith(".txt"):
+                        tables[prefix + name] = _file(root, prefix + name, kind or "delimited", files[name])
+    if not tables:
+        return _in_folders(root, sorted(matched))
+    indexed = _in_folders(root, sorted(folder for folder in matched if f"{folder[:-1]}.parquet" in tables))
+    return _without_indexes([*tables.values(), *(source for source in indexed if source.format == "samples")])
+
+
+def _in_folders(root: str, level: list[str]) -> list[Source]:
+    sources: dict[str, Source] = {}
     while prefixes := level:
-        level, urls = [], [f"{root}/{prefix}".rstrip("/") for prefix in prefixes]
-        for prefix, entries in zip(prefixes, storage.each(storage.scan, urls)):
-            below, files, sidecars = _sort_entries(entries)
-            if "_manifest.json" in files:  # one of our own outputs
-                continue
+        level = []
+        for prefix, (below, files, sidecars) in zip(prefixes, _contents(root, prefixes)):
             if _is_crawl(f"{root}/{prefix}", below):
-                folders[prefix] = Source(root, prefix, "fakenewsnet-crawl", len(below) * 2**12)
+                sources[prefix] = Source(root, prefix, "fakenewsnet-crawl", len(below) * 2**12)
                 continue
             level += [f"{prefix}{name}/" for name in below if name not in _NOT_DATA]
             if sidecars:
-                folders[prefix] = Source(root, prefix, "samples", sidecars * 2**12)
+                sources[prefix] = Source(root, prefix, "samples", sidecars * 2**12)
             for name, entry in files.items():
-                if (kind := _format(prefix + name)) and not _BOOKKEEPING.search(name):
-                    tables[prefix + name] = _file(root, prefix + name, kind, entry)
+                if kind := _format(prefix + name):
+                    sources[prefix + name] = _file(root, prefix + name, kind, entry)
 
-    if known := [source for source in tables.values() if source.format in ("mediaeval", "weibo")]:
+    if known := [source for source in sources.values() if source.format in ("mediaeval", "weibo")]:
         # MediaEval ships its test posts twice, with and without labels.
-        return [source for source in known if source.name.replace(".txt", "_groundtruth.txt") not in tables]
-    if crawls := [source for source in folders.values() if source.format == "fakenewsnet-crawl"]:
-        return crawls
+        return [source for source in known if source.name.replace(".txt", "_groundtruth.txt") not in sources]
+    crawls = [source for source in sources.values() if source.format == "fakenewsnet-crawl"]
+    return crawls or _without_indexes(list(sources.values()))
 
-    def is_index(source: Source) -> bool:
-        """img2dataset writes 00000.parquet to describe 00000.tar or 00000/."""
-        stem = source.name.removesuffix(".parquet")
-        return source.format == "parquet" and (f"{stem}.tar" in tables or f"{stem}/" in folders)
 
-    return [source for source in tables.values() if not is_index(source)] + list(folders.values())
+def _without_indexes(sources: list[Source]) -> list[Source]:
+    """img2dataset writes 00000.parquet to describe 00000.tar or 00000/."""
+    described = {re.sub(r"(\.tar(\.gz)?|/)$", ".parquet", s.name) for s in sources if s.format in ("tar", "samples")}
+    return [source for source in sources if source.format != "parquet" or source.name not in described]
 
 
 def _is_crawl(folder: str, below: list[str]) -> bool:
@@ -130,17 +141,21 @@ def _is_crawl(folder: str, below: list[str]) -> bool:
     )
 
 
-def _sort_entries(entries: Iterable[tuple[str, dict[str, Any]]]) -> tuple[list[str], dict[str, Any], int]:
-    """A folder's subfolders; its files but for images and their sidecars, of the same stem; and how many sidecars."""
-    below, files, image_stems = [], {}, array("q")  # eight bytes an image, since there may be millions
-    for name, entry in entries:
-        if entry["type"] == "directory":
-            below.append(name)
-        elif is_image_name(name):
-            image_stems.append(hash(name.rpartition(".")[0]))
-        else:
-            files[name] = entry
-    texts = {name: hash(name.rpartition(".")[0]) for name in files if name.lower().endswith((".txt", ".json"))}
-    shared = set(texts.values()).intersection(image_stems)
-    others = {name: entry for name, entry in files.items() if texts.get(name) not in shared}
-    return sorted(below), others, len(files) - len(others)
+def _contents(root: str, prefixes: list[str]) -> Iterator[tuple[list[str], dict[str, Any], int]]:
+    """For each folder: its subfolders, the files that may be tables, and how many are the sidecars of an image."""
+    urls = [f"{root}/{prefix}".rstrip("/") for prefix in prefixes]
+    for url, entries in zip(urls, storage.each(storage.scan, urls)):
+        below, files, image_stems = [], {}, array("q")  # eight bytes an image, since there may be millions
+        for name, entry in entries:
+            if entry["type"] == "directory":
+                below.append(name)
+            elif is_image_name(name):
+                image_stems.append(hash(name.rpartition(".")[0]))
+            else:
+                files[name] = entry
+        stems = {name: hash(name.rpartition(".")[0]) for name in files if name.lower().endswith((".txt", ".json"))}
+        shared = set(stems.values()).intersection(image_stems)
+        others = [name for name in files if stems.get(name) not in shared]
+        tables = {name: files[name] for name in others if not _BOOKKEEPING.search(name)}
+        is_our_output = "_manifest.json" in files and _OUR_MANIFEST.match(storage.read(f"{url}/_manifest.json"))
+        yield ([], {}, 0) if is_our_output else (sorted(below), tables, len(files) - len(others))
