@@ -40,4 +40,5 @@ if exact["label"].notna().any():
     print(f"Same verdict on {(first == second).mean():.2%} of {len(first):,} posts")
 else:
     for precision in precisions:
-        print(precision, pair_recalls(pq.read_table(given.out / precision)))
+        test = [("split", "=", "test")] if (exact["split"] == "test").any() else None
+        print(precision, pair_recalls(pq.read_table(given.out / precision, filters=test)))

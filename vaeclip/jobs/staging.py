@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 from vaeclip import storage
 from vaeclip.corpus.rows import Source
 from vaeclip.errors import VaeclipError
-from vaeclip.jobs import cluster
+from vaeclip.jobs import cluster, console
 from vaeclip.settings import EmbedSettings
 from vaeclip.store import plan
 from vaeclip.store.ledger import Ledger
@@ -67,11 +68,14 @@ def _stage(sources: list[Source], ledger: Ledger, settings: EmbedSettings) -> No
     shared = None if here else cluster.connect(ledger.store, sources[0].url)
     pool = cluster.Pool(partial(plan.Stager, sources[0].root, settings, ledger.store), size=settings.workers)
     due = time.monotonic() + _SAVE_SECONDS
+    bar = nullcontext(lambda files: None) if small else console.progress("read", len(sources), "files")
     try:
-        for name, shards in cluster.spread(sources, pool, on=shared):
-            ledger.shards[name] = shards
-            if time.monotonic() > due:
-                ledger.save()
-                due = time.monotonic() + _SAVE_SECONDS
+        with bar as advance:
+            for name, shards in cluster.spread(sources, pool, on=shared):
+                ledger.shards[name] = shards
+                advance(1)
+                if time.monotonic() > due:
+                    ledger.save()
+                    due = time.monotonic() + _SAVE_SECONDS
     finally:
         ledger.save()
