@@ -148,7 +148,7 @@ class _Resuming(io.RawIOBase):
 
 @contextmanager
 def stream(url: str, unzip: bool = False) -> Iterator[IO[bytes]]:
-    """With `unzip`, a file whose name that ends in .gz is unzipped."""
+    """With `unzip`, a file whose name ends in .gz is unzipped."""
     with io.BufferedReader(_Resuming(url), 2**16) as file:
         yield cast(IO[bytes], gzip.GzipFile(fileobj=file) if unzip and url.lower().endswith(".gz") else file)
 
@@ -213,7 +213,10 @@ def scan(url: str) -> Iterable[tuple[str, dict[str, Any]]]:
     """`visible`, for a folder that may hold millions. A local one comes in no order, and with only each `type`."""
     if not is_local(url):
         return visible(url).items()
-    entries = (entry for entry in retried(os.scandir)(url or "/") if not entry.name.startswith(_HIDDEN))
+    try:
+        entries = (entry for entry in retried(os.scandir)(url or "/") if not entry.name.startswith(_HIDDEN))
+    except _ABSENT:
+        return ()
     return ((entry.name, {"type": "directory" if entry.is_dir() else "file"}) for entry in entries)
 
 

@@ -87,7 +87,7 @@ def _matching(pattern: str) -> list[Source]:
     root = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
     tables: dict[str, Source] = {}
     matched: set[str] = set()
-    level = {("", tuple(pattern.removeprefix(root).strip("/").split("/")))} if storage.info(root or "/") else set()
+    level = {("", tuple(pattern.removeprefix(root).strip("/").split("/")))}
     while places := sorted(level):
         level = set()
         for (prefix, parts), (below, files, _) in zip(places, _contents(root, [prefix for prefix, _ in places])):
