@@ -13,7 +13,7 @@ from vaeclip import VaeclipError
 from vaeclip.encoder.loose import LooseEncoder
 from vaeclip.grouping import neighbours, splits
 from vaeclip.grouping.duplicates import duplicate_groups, near_copies
-from vaeclip.grouping.fingerprints import fingerprints
+from vaeclip.grouping.fingerprints import embedding_bits, fingerprints
 from vaeclip.settings import DEFAULT_ENCODER
 from vaeclip.store.parts import embedding_column
 
@@ -22,7 +22,7 @@ def prints(texts, images=None):
     images = images or [[] for _ in texts]
     posts = {
         "text": texts,
-        "text_hash": texts,
+        "text_hash": pa.array(texts, pa.string()),
         "image_embedding": embedding_column([None] * len(texts), 8),
         "image_hashes": pa.array(images, pa.list_(pa.string())),
         **{
@@ -65,6 +65,21 @@ def test_resized_recompressed_and_cropped_photos_share_a_group():
     (posts,) = LooseEncoder({"name": DEFAULT_ENCODER, "weights": None, "precision": "auto"})(None, images)
     posts = posts.append_column("missing_images", pa.array([[]] * 16, pa.list_(pa.string())))
     assert partition(duplicate_groups(fingerprints(posts, 768))) == np.arange(16).reshape(4, 4).tolist()
+
+
+def test_every_variant_of_a_training_photo_counts_as_leaked_however_many_there_are():
+    rng = np.random.default_rng(0)
+    known, others = rng.standard_normal((2, 60, 64))
+    variants = known[0] + 0.2 * rng.standard_normal(64) + 0.02 * rng.standard_normal((30, 64))  # closer to each other
+
+    def photos(name, vectors):
+        table = prints([None] * len(vectors), [[f"{name}{n}"] for n in range(len(vectors))])
+        bits = embedding_bits(pa.chunked_array([embedding_column(list(vectors.astype(np.float16)), 64)]), 64)
+        return table.drop_columns(["image_bits", "post"]).append_column("image_bits", bits)
+
+    new = photos("new", np.concatenate([variants, others]))
+    assert near_copies(new, photos("known", known))["image"].tolist() == [True] * 30 + [False] * 60
+    assert not near_copies(new, photos("known", known)[:0])["image"].any()
 
 
 def test_a_drift_of_small_edits_does_not_chain_the_corpus():

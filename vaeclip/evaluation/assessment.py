@@ -1,5 +1,6 @@
 """A model on the posts of a store that it has not been trained on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,7 +34,7 @@ class Assessment:
     rows: np.ndarray
     posts: pa.Table
     groups: np.ndarray
-    scores: pa.Table
+    similarity: np.ndarray  # NaN for a post that is not a pair
     metrics: dict[str, Any]
     labels: np.ndarray
     probabilities: dict[str, np.ndarray]  # of the model, and of each baseline
@@ -80,7 +81,7 @@ def assess(store: Store, model: str, other: str | None, settings: EvaluateSettin
         "leakage": {name: float(flags.mean()) for name, flags in copied.items()},
     }
 
-    scores, probabilities, lengths = _score(store, rows, model, detector, rival)
+    similarity, lengths, probabilities = _score(store, rows, model, detector, rival)
     if detector.classes:
         ours = probabilities["model"]
         theirs = probabilities.pop("against", None)
@@ -112,7 +113,7 @@ def assess(store: Store, model: str, other: str | None, settings: EvaluateSettin
             }
     else:
         found |= _retrieval(store, rows, posts, detector, rival)
-    return Assessment(store, detector, known, rows, posts, groups, scores, found, labels, probabilities), notes
+    return Assessment(store, detector, known, rows, posts, groups, similarity, found, labels, probabilities), notes
 
 
 def was_trained_on(posts: pa.Table, known: pa.Table) -> np.ndarray:
@@ -132,20 +133,34 @@ def was_trained_on(posts: pa.Table, known: pa.Table) -> np.ndarray:
 
 def _score(
     store: Store, rows: np.ndarray, model: str, detector: Detector, rival: Detector | None
-) -> tuple[pa.Table, dict[str, np.ndarray], np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """Each post's similarity, the length of its text, and its probabilities."""
     baselines = Baselines.load(model, store.width, len(detector.classes)) if detector.classes else None
+    # Filled in place: anything that outlived a part would pin the megabytes of heap that scoring it had freed.
+    columns: dict[str, np.ndarray] = {}
 
-    def scored(part: pa.Table) -> tuple[pa.Table, dict[str, np.ndarray], np.ndarray]:
-        scores, found = detector.score(part), {}
+    def fill(placed: tuple[int, pa.Table]) -> None:
+        start, part = placed
+        scores = detector.score(part)
+        found = {"similarity": scores["similarity"].to_numpy()}
+        found["length"] = pc.utf8_length(part["text"]).fill_null(0).to_numpy()
         if baselines:
             for name, table in ({"model": scores} | ({"against": rival.score(part)} if rival else {})).items():
                 found[name] = np.stack([table[f"p_{c}"].to_numpy() for c in detector.classes], axis=1)
             found |= baselines(*detector.embeddings(part), wording(part))
-        return scores, found, pc.utf8_length(part["text"]).fill_null(0).to_numpy()
+        for name, values in found.items():
+            if name not in columns:
+                columns.setdefault(name, np.empty((len(rows), *values.shape[1:]), values.dtype))
+            columns[name][start : start + len(part)] = values
 
-    scores, found, lengths = zip(*compute(scored, store.take(rows, NEEDS)))
-    probabilities = {name: np.concatenate([part[name] for part in found]) for name in found[0]}
-    return pa.concat_tables(scores), probabilities, np.concatenate(lengths)
+    def placed() -> Iterator[tuple[int, pa.Table]]:
+        start = 0
+        for part in store.take(rows, NEEDS):
+            yield start, part
+            start += len(part)
+
+    compute(fill, placed())
+    return columns.pop("similarity"), columns.pop("length"), columns
 
 
 def _slices(

@@ -19,7 +19,7 @@ _MAPPED_POSTS = 600
 
 
 def report_page(assessment: Assessment) -> bytes:
-    detector, labels, scores = assessment.detector, assessment.labels, assessment.scores
+    detector, labels, similarity = assessment.detector, assessment.labels, assessment.similarity
     plots, examples = Plots(), {}
     if detector.classes:
         suspicions = {
@@ -36,8 +36,8 @@ def report_page(assessment: Assessment) -> bytes:
         examples["Top flagged posts"] = _examples(assessment, np.argsort(probabilities[:, 0]))
         examples["Worst errors"] = _examples(assessment, least_sure[(probabilities.argmax(1) != labels)[least_sure]])
     else:
-        examples["Worst pairs"] = _examples(assessment, np.argsort(scores["similarity"].to_numpy()))
-    matcher, cosines = detector.ensemble.networks[0].matcher, scores["similarity"].drop_null().to_numpy()
+        examples["Worst pairs"] = _examples(assessment, np.argsort(similarity))
+    matcher, cosines = detector.ensemble.networks[0].matcher, similarity[~np.isnan(similarity)]
     if matcher and len(cosines):
         plots.mixture(cosines, Mixture(*matcher.mixture.tolist()), detector.ensemble.settings.gmm_threshold)
     plots.training(detector.card["history"])
@@ -46,9 +46,12 @@ def report_page(assessment: Assessment) -> bytes:
 
 def _examples(assessment: Assessment, order: np.ndarray) -> list[dict[str, Any]]:
     chosen, classes = one_a_group(order, assessment.groups, _EXAMPLES), assessment.detector.classes
-    sizes = np.bincount(assessment.groups)[assessment.groups[chosen]]
-    posts, scores = example_posts(assessment.store, assessment.rows[chosen]), assessment.scores.take(chosen).to_pylist()
-    nearest = _nearest(assessment, chosen) if classes and len(chosen) else [[]] * len(chosen)
+    if not len(chosen):
+        return []
+    sizes, rows = np.bincount(assessment.groups)[assessment.groups[chosen]], assessment.rows[chosen]
+    posts = example_posts(assessment.store, rows)
+    scores = assessment.detector.score(assessment.store.rows_at(rows, NEEDS)).to_pylist()
+    nearest = _nearest(assessment, chosen) if classes else [[]] * len(chosen)
     return [
         post | score | {"label": classes[label] if classes else None, "copies": int(size) - 1, "nearest": near}
         for post, score, label, size, near in zip(posts, scores, assessment.labels[chosen], sizes, nearest)

@@ -29,8 +29,11 @@ def same_value(column: pa.ChunkedArray) -> Links:
     return _links(rows, rows[np.unique(values, return_index=True)[1]][values])
 
 
-def near_images(prints: pa.Table) -> Links:
-    """Closest first. Perceptual hashes survive resizing and re-compression, and embeddings survive cropping."""
+def near_images(prints: pa.Table, to_first: int | None = None) -> Links:
+    """Closest first. Perceptual hashes survive resizing and re-compression, and embeddings survive cropping.
+
+    With `to_first`, near-copies are sought among that many leading posts only.
+    """
     rows, bits = as_matrix(prints["image_bits"])
     if len(rows) < 2:
         return _links(rows, rows)
@@ -44,8 +47,8 @@ def near_images(prints: pa.Table) -> Links:
     owners = pc.list_parent_indices(prints["image_phashes"]).to_numpy()
     hashes = pc.list_flatten(prints["image_phashes"]).to_numpy().view(np.uint8).reshape(-1, 8)
     distinct = _distinct(hashes)
-    by_hash = _within(owners[distinct], hashes[distinct], PHASH_RADIUS)
-    return np.concatenate([*identical, by_hash, _within(rows, bits, radius)])
+    by_hash = _within(owners[distinct], hashes[distinct], PHASH_RADIUS, to_first)
+    return np.concatenate([*identical, by_hash, _within(rows, bits, radius, to_first)])
 
 
 def near_texts(prints: pa.Table, to_earliest: bool = False) -> Links:
@@ -98,8 +101,9 @@ def near_copies(prints: pa.Table, reference: pa.Table) -> dict[str, np.ndarray]:
     """Which posts have a copy or near-copy of their image, and of their text, among the reference posts."""
     both = pa.concat_tables([reference.select(prints.column_names), prints])
     found = {}
+    by_image = near_images(both, to_first=len(reference))
     by_text = np.concatenate([near_texts(both), near_texts(both, to_earliest=True)])
-    for side, exact, near in (("image", "image_hashes", near_images(both)), ("text", "text_hash", by_text)):
+    for side, exact, near in (("image", "image_hashes", by_image), ("text", "text_hash", by_text)):
         same = components(len(both), [same_value(both[exact])])
         known = np.zeros(len(both), dtype=bool)
         known[same[: len(reference)]] = True
@@ -109,11 +113,12 @@ def near_copies(prints: pa.Table, reference: pa.Table) -> dict[str, np.ndarray]:
     return found
 
 
-def _within(rows: np.ndarray, bits: np.ndarray, radius: float) -> Links:
-    distances, positions = nearest_codes(bits, bits, 6)
+def _within(rows: np.ndarray, bits: np.ndarray, radius: float, to_first: int | None) -> Links:
+    sought = slice(None) if to_first is None else rows < to_first
+    distances, positions = nearest_codes(bits, bits[sought], 6 if to_first is None else 1)
     query, rank = np.nonzero((distances <= radius) & (positions >= 0))
     order = np.argsort(distances[query, rank], kind="stable")
-    return _links(rows[query][order], rows[positions[query, rank]][order])
+    return _links(rows[query][order], rows[sought][positions[query, rank]][order])
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:
