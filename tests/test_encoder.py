@@ -1,7 +1,10 @@
 import io
+import os
 import random
 import shutil
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -61,13 +64,16 @@ def embedded(encode, contents, texts):
     return [np.array(columns[name].to_pylist()) for name in ("image_embedding", "text_embedding")]
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", [*PRECISIONS, *["int8 on plain AVX2"] * ("int8" in PRECISIONS)])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_matches_transformers(tmp_path, family, precision):
+def test_every_family_matches_transformers(tmp_path, monkeypatch, family, precision):
+    if precision not in PRECISIONS:
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+        precision = "int8"
     folder, rng = make_encoder(tmp_path, family), random.Random(0)
     images = [
         picture(top, "blue", rng).resize(size)
-        for top, size in zip(COLOURS, ((32, 32), (90, 41), (20, 70), (64, 64), (33, 500)))
+        for top, size in zip(COLOURS, ((32, 32), (90, 41), (20, 70), (2100, 2100), (33, 500)))
     ]
     texts = ["red over", "GREEN w1", "w2", "cyan pink", "black"]
     ours = embedded(
@@ -119,8 +125,28 @@ def test_a_precision_that_misses_the_bar_is_passed_over(tmp_path, monkeypatch):
 
 
 def test_precision_follows_the_instructions_of_the_cpu():
-    assert cpu_precisions({"avx2": True}) == cpu_precisions({"neon": True}) == ["fp32"]
-    assert cpu_precisions({"avx_vnni": True}) == ["int8", "fp32"]
+    assert cpu_precisions({"neon": True}) == ["fp32"]
+    assert cpu_precisions({"avx2": True}) == ["int8", "fp32"]
+    assert cpu_precisions({"avx2": True, "avx512_bf16": True}) == ["int8", "bf16", "fp32"]
+
+
+LARGEST_PRODUCTS = """
+import vaeclip, numpy as np, openvino as ov
+from vaeclip.encoder.graph import _int8_linear
+weight = np.random.default_rng(0).choice(np.float32([-1, 1, 1, 1]), (32, 64))
+for dot_products in (False, True):
+    source = ov.opset13.parameter([2, 8, 64], np.float32)
+    graph = ov.Model([_int8_linear(source, weight, np.zeros(32), dot_products, rotate=False)], [source])
+    found = ov.compile_model(graph, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(np.ones((2, 8, 64), np.float32))[0]
+    print(np.abs(found / weight.sum(1) - 1).max())
+"""
+
+
+@pytest.mark.skipif("int8" not in PRECISIONS, reason="needs AVX2")
+def test_int8_sums_do_not_saturate_on_plain_avx2():
+    limited = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    ours, unguarded = subprocess.check_output([sys.executable, "-c", LARGEST_PRODUCTS], env=limited).split()
+    assert float(ours) < 0.01 and float(unguarded) > 0.2
 
 
 def test_long_texts_and_several_images_are_pooled_and_repeats_encoded_once(encoder, monkeypatch):

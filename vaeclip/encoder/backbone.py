@@ -53,14 +53,17 @@ def stack(items: list[Inputs]) -> Inputs:
 
 
 def cpu_precisions(cpu: dict[str, Any]) -> list[str]:
-    """What a CPU runs fast, fastest first. Without dot-product instructions, int8 sums saturate."""
-    int8 = any(cpu.get(name) for name in ("avx512_vnni", "avx_vnni", "amx_int8"))
+    """What a CPU runs fast, fastest first."""
     bf16 = any(cpu.get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return ["int8"] * int8 + ["bf16"] * bf16 + ["fp32"]
+    return ["int8"] * bool(cpu.get("avx2")) + ["bf16"] * bf16 + ["fp32"]
 
 
 def has_bf16() -> bool:
     return "bf16" in cpu_precisions(dict(torch.cpu.get_capabilities()))
+
+
+def has_dot_products() -> bool:
+    return any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni", "amx_int8")))
 
 
 class Backbone:
@@ -164,6 +167,7 @@ class Backbone:
                     shape,
                     partial(self._statistics, model, tower.encoder, name) if precision == "int8" else None,
                     precision != "fp32" and has_bf16(),
+                    has_dot_products(),
                     self.threads,
                     causal,
                     pooled,

@@ -31,6 +31,7 @@ class FusedBlocks(nn.Module):
         shape: tuple[int, int],
         int8: Callable[[], probes.Statistics] | None,
         bf16: bool,
+        dot_products: bool,
         threads: int,
         causal: bool,
         pooled: int | None,
@@ -43,14 +44,15 @@ class FusedBlocks(nn.Module):
             "ENABLE_CPU_PINNING": False,  # several actors may share a machine
             "ENABLE_HYPER_THREADING": True,
         }
-        key = storage.digest(weights, shape, bool(int8), bf16, causal, pooled, threads, graph_version())
+        key = storage.digest(weights, shape, bool(int8), bf16, dot_products, causal, pooled, threads, graph_version())
         path = storage.cache_folder("compiled") / f"{key}.blob"
         core = ov.Core()
         with FileLock(f"{path}.lock"):
             if path.exists():
                 self.compiled = core.import_model(path.read_bytes(), "CPU", options)
             else:
-                model = graph.block_graph(blocks.layers, blocks.config, shape, int8() if int8 else None, causal, pooled)
+                statistics = int8() if int8 else None
+                model = graph.block_graph(blocks.layers, blocks.config, shape, statistics, dot_products, causal, pooled)
                 self.compiled = core.compile_model(model, "CPU", options)
                 storage.write(str(path), self.compiled.export_model().getbuffer())
         self.local = threading.local()

@@ -7,6 +7,8 @@ post's embedding does not depend on its batch.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,7 @@ ACTIVATIONS = {
 # A minimax fit of the normal distribution function, less a half, by odd powers of x / 4. It reaches a half at x = 4.
 _GELU_END = 4.0
 _GELU_POWERS = (1.5908543, -4.1341919, 9.0303792, -13.5082420, 12.8279527, -6.8817274, 1.5749751)
+Linear = Callable[..., Any]
 
 
 class _Layer(NamedTuple):
@@ -38,22 +41,31 @@ class _Layer(NamedTuple):
 
 
 def block_graph(
-    layers: Any, config: Any, shape: tuple[int, int], statistics: Statistics | None, causal: bool, pooled: int | None
+    layers: Any,
+    config: Any,
+    shape: tuple[int, int],
+    statistics: Statistics | None,
+    dot_products: bool,
+    causal: bool,
+    pooled: int | None,
 ) -> ov.Model:
     """[batch, tokens, width] in and out, in int8 if there are `statistics`.
 
-    With `pooled`, the last block computes and returns that token alone.
+    `dot_products` says whether the CPU has them for int8. With `pooled`, the last block computes and returns that token
+    alone.
     """
     int8 = statistics is not None
     activation = polynomial_gelu if int8 and config.hidden_act.startswith("gelu") else ACTIVATIONS[config.hidden_act]
+    linear: Linear = partial(_int8_linear, dot_products=dot_products) if int8 else _float_linear
     x = source = op.parameter([*shape, config.hidden_size], np.float32)
     for number, layer in enumerate(layers, 1):
         token = pooled if number == len(layers) else None
-        x = op.add(_select(x, token), _attention(x, layer, config.num_attention_heads, statistics, causal, token))
+        attended = _attention(x, layer, config.num_attention_heads, statistics, linear, causal, token)
+        x = op.add(_select(x, token), attended)
         up, down = _balanced(statistics, layer.mlp.fc1), _balanced(statistics, layer.mlp.fc2)
-        hidden = activation(_linear(_normalised(x, layer.layer_norm2, up), up.weight, up.bias, int8))
+        hidden = activation(linear(_normalised(x, layer.layer_norm2, up), up.weight, up.bias))
         hidden = _affine(hidden, down.gain, down.shift) if int8 else hidden
-        x = op.add(x, _linear(hidden, down.weight, down.bias, int8))
+        x = op.add(x, linear(hidden, down.weight, down.bias))
     return ov.Model([x], [source])
 
 
@@ -80,9 +92,11 @@ def _balanced(statistics: Statistics | None, *layers: torch.nn.Linear) -> _Layer
     return _Layer(weight / gain, bias + weight @ mean, gain, -mean * gain)
 
 
-def _attention(x: Any, layer: Any, heads: int, statistics: Statistics | None, causal: bool, token: int | None) -> Any:
+def _attention(
+    x: Any, layer: Any, heads: int, statistics: Statistics | None, linear: Linear, causal: bool, token: int | None
+) -> Any:
     batch, tokens, width = x.output(0).shape
-    size, attention, int8 = width // heads, layer.self_attn, statistics is not None
+    size, attention = width // heads, layer.self_attn
     inner = _balanced(statistics, attention.q_proj, attention.k_proj, attention.v_proj)
     outer = _balanced(statistics, attention.out_proj)
     (wq, wk, wv), (bq, bk, bv) = np.split(inner.weight, 3), np.split(inner.bias, 3)
@@ -90,7 +104,7 @@ def _attention(x: Any, layer: Any, heads: int, statistics: Statistics | None, ca
     rotation = _hadamard(size)
     weight = np.concatenate([wq * size**-0.5, wk, _rotate(wv.T * outer.gain, rotation).T])
     bias = np.concatenate([bq * size**-0.5, bk, _rotate(bv * outer.gain + outer.shift, rotation)])
-    q, k, v = op.split(_linear(_normalised(x, layer.layer_norm1, inner), weight, bias, int8), 2, 3).outputs()
+    q, k, v = op.split(linear(_normalised(x, layer.layer_norm1, inner), weight, bias), 2, 3).outputs()
     q, k, v = (
         op.transpose(op.reshape(part, [batch, -1, heads, size], False), [0, 2, 1, 3])
         for part in (_select(q, token), k, v)
@@ -100,7 +114,7 @@ def _attention(x: Any, layer: Any, heads: int, statistics: Statistics | None, ca
         scores = op.add(scores, _constant(np.triu(np.full((1, 1, tokens, tokens), -1e30), 1)))
     mixed = op.transpose(op.matmul(op.softmax(scores, 3), v, False, False), [0, 2, 1, 3])
     mixed = op.reshape(mixed, [batch, -1, width], False)
-    return _linear(mixed, _rotate(outer.weight, rotation), outer.bias, int8, rotate=False)
+    return linear(mixed, _rotate(outer.weight, rotation), outer.bias, rotate=False)
 
 
 def _normalised(x: Any, norm: Any, layer: _Layer) -> Any:
@@ -113,25 +127,51 @@ def _affine(x: Any, gain: np.ndarray, shift: np.ndarray) -> Any:
     return op.add(op.multiply(x, _constant(gain)), _constant(shift))
 
 
-def _linear(x: Any, weight: np.ndarray, bias: np.ndarray, int8: bool, rotate: bool = True) -> Any:
-    if not int8:
-        return op.add(op.matmul(x, _constant(weight), False, True), _constant(bias))
+def _float_linear(x: Any, weight: np.ndarray, bias: np.ndarray, rotate: bool = False) -> Any:
+    return op.add(op.matmul(x, _constant(weight), False, True), _constant(bias))
+
+
+def _int8_linear(x: Any, weight: np.ndarray, bias: np.ndarray, dot_products: bool, rotate: bool = True) -> Any:
     if rotate:
         rotation = _hadamard(weight.shape[1])
         weight = _rotate(weight, rotation)
         blocks = op.matmul(op.reshape(x, [-1, len(rotation)], False), _constant(rotation.T), False, True)
         x = op.reshape(blocks, list(x.output(0).shape), False)
-    step = np.abs(weight).max(axis=1, keepdims=True).clip(1e-12) / 127
-    whole_weight = op.convert(op.constant(np.round(weight / step).astype(np.int8)), np.float32)
     peak = op.maximum(
         op.maximum(op.reduce_max(x, [2], True), op.negative(op.reduce_min(x, [2], True))), _constant(1e-6)
     )
-    low, high = _constant(-128 / 127), _constant(1)
-    whole_x = op.fake_quantize(op.multiply(x, op.divide(_constant(1), peak)), low, high, low, high, 256)
-    product = op.matmul(whole_x, op.multiply(whole_weight, _constant(step)), False, True)
+    product = (_by_dot_products if dot_products else _by_pairs)(op.multiply(x, op.divide(_constant(1), peak)), weight)
     # OpenVINO keeps in fp32 whatever reaches the output by no matrix product. That is right for the residual stream,
     # but through `peak` it would take in this layer's whole input.
     return op.add(op.multiply(product, op.matmul(peak, _constant([[1]]), False, True)), _constant(bias))
+
+
+def _by_dot_products(x: Any, weight: np.ndarray) -> Any:
+    return op.matmul(_whole_inputs(x), _whole_weights(weight, np.abs(weight).max(1, keepdims=True)), False, True)
+
+
+def _by_pairs(x: Any, weight: np.ndarray) -> Any:
+    """Plain AVX2 adds two neighbouring products in 16 bits, so neighbouring weights must fit a byte together.
+
+    OpenVINO has a fast kernel for this only as a convolution.
+    """
+    batch, tokens, width = x.output(0).shape
+    pairs = np.add.reduceat(weight, np.arange(0, width, 2), axis=1)
+    largest = np.abs(np.hstack([weight, pairs])).max(1, keepdims=True)
+    picture = op.transpose(op.reshape(x, [1, 1, batch * tokens, width], False), [0, 3, 1, 2])
+    kernel = _whole_weights(weight[..., None, None], largest[..., None, None])
+    product = op.convolution(_whole_inputs(picture), kernel, [1, 1], [0, 0], [0, 0], [1, 1])
+    return op.reshape(op.transpose(product, [0, 2, 3, 1]), [batch, tokens, -1], False)
+
+
+def _whole_inputs(x: Any) -> Any:
+    low, high = _constant(-128 / 127), _constant(1)
+    return op.fake_quantize(x, low, high, low, high, 256)
+
+
+def _whole_weights(weight: np.ndarray, largest: np.ndarray) -> Any:
+    step = largest.clip(1e-12) / 127
+    return op.multiply(op.convert(op.constant(np.round(weight / step).astype(np.int8)), np.float32), _constant(step))
 
 
 def _hadamard(width: int) -> np.ndarray:

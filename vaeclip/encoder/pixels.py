@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import scipy.fft
 import torch
 from PIL import Image
@@ -65,10 +66,10 @@ class Preprocessor:
             if left or top:
                 image = image.crop((left, top, image.width - left, image.height - top))
             width, height = (int(self.shortest_edge * length / min(image.size)) for length in image.size)
-        whole = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+        whole = _as_tensor(image)[None].permute(0, 3, 1, 2)
         scaled = interpolate(whole, (height, width), mode=self.mode, antialias=True)[0].permute(1, 2, 0)
         top, left = (height - self.side) // 2, (width - self.side) // 2
-        return scaled[top : top + self.side, left : left + self.side].contiguous()
+        return scaled[top : top + self.side, left : left + self.side, :3].contiguous()
 
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         """[B, side, side, 3] uint8 to [B, 3, side, side] floats. NaFlex patches come normalised."""
@@ -76,6 +77,13 @@ class Preprocessor:
             return pixels
         mean, std = (torch.tensor(values, device=pixels.device)[:, None, None] for values in (self.mean, self.std))
         return (pixels.permute(0, 3, 1, 2).contiguous() - 255 * mean).div_(255 * std)
+
+
+def _as_tensor(image: Image.Image) -> torch.Tensor:
+    """[height, width, 3 or 4]. Pillow pads RGB to four bytes, and lends an image that lies unbroken in one block."""
+    if 4 * image.width * image.height > Image.core.get_block_size() or Image.core.get_alignment() > 4:
+        return torch.from_numpy(np.array(image))
+    return torch.from_dlpack(pa.array(image).values).view(image.height, image.width, 4)
 
 
 def perceptual_hash(pixels: torch.Tensor) -> int:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from vaeclip import storage
+from vaeclip.corpus.sources import find_sources
 from vaeclip.jobs import console
 from vaeclip.jobs.models import open_model
 from vaeclip.jobs.tracking import tracked
@@ -19,6 +20,8 @@ def evaluate(
     opened, ours, other = Store(store), open_model(model), open_model(chosen.against) if chosen.against else None
     if chosen.slice_by:
         opened.column(chosen.slice_by)
+    if chosen.labels:
+        find_sources(storage.absolute(chosen.labels))
     for each in filter(None, (ours, other)):
         opened.check_encoder(each)
     job = {
