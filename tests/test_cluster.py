@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
@@ -21,6 +22,7 @@ from servers import BIN, answers, free_port, kill_tree, serving, wait_for
 from world import VAECLIP, assert_same_rows, cli, table
 
 import vaeclip
+from vaeclip.jobs.cluster import connect
 from vaeclip.store.parts import Store
 
 CLUSTER_YAML = Path(__file__).parents[1] / "cluster.yaml"
@@ -288,3 +290,14 @@ def test_the_autoscaler_starts_a_gpu_group_from_zero(site, tmp_path, corpus, sto
     assert job.returncode == 0, (tmp_path / "log").read_text()
     assert_same_rows(tmp_path / "store", store)
     assert all(part["decoded_elsewhere"] for part in Store(tmp_path / "store").manifest["parts"])
+
+
+def test_an_address_where_no_head_listens_is_refused(monkeypatch):
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # stay on loopback
+    monkeypatch.setattr("vaeclip.jobs.cluster._HEAD_SECONDS", 0.1)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", address := f"127.0.0.1:{silent.getsockname()[1]}")
+        with pytest.raises(vaeclip.VaeclipError, match=f"nothing answers at {address}"):
+            connect()

@@ -16,8 +16,7 @@ from vaeclip.evaluation.baselines import Baselines
 from vaeclip.evaluation.retrieval import PAIR_COLUMNS, pair_recalls
 from vaeclip.grouping.duplicates import duplicate_groups, near_copies
 from vaeclip.grouping.fingerprints import FINGERPRINTS, describe, has_image, has_text, identity, image_ids
-from vaeclip.settings import EvaluateSettings
-from vaeclip.store.labelled import find_labelled
+from vaeclip.store.labelled import Labelled
 from vaeclip.store.parts import Store, read_part
 from vaeclip.threads import compute
 
@@ -40,20 +39,19 @@ class Assessment:
     probabilities: dict[str, np.ndarray]  # of the model, and of each baseline
 
 
-def assess(store: Store, model: str, other: str | None, settings: EvaluateSettings) -> tuple[Assessment, list[str]]:
-    """The assessment, and notes for the user."""
+def assess(store: Store, labelled: Labelled | None, model: str, other: str | None, slice_by: str | None) -> Assessment:
+    """`labelled` is None for a model without classes."""
     detector, rival = Detector.load(model), Detector.load(other) if other else None
     if rival and rival.classes != detector.classes:
         raise VaeclipError(f"The models have different classes: {detector.classes} and {rival.classes}.")
-    column = store.column(settings.slice_by) if settings.slice_by else None
-    rows, labels, notes = np.arange(store.rows), np.zeros(store.rows, dtype=np.int64), list[str]()
-    if detector.classes:
-        labelled = find_labelled(store, settings)
+    column = store.column(slice_by) if slice_by else None
+    rows, labels = np.arange(store.rows), np.zeros(store.rows, dtype=np.int64)
+    if labelled:
         if not labelled.labels:
             raise VaeclipError(f"{store.url} has no labels to evaluate on. Give them with --labels TABLE.")
         if unknown := sorted(set(labelled.labels) - set(detector.classes)):
             raise VaeclipError(f"The labels {unknown[:10]} are not among the model's classes {detector.classes}.")
-        rows, notes = labelled.rows, labelled.notes
+        rows = labelled.rows
         labels = pc.index_in(pa.array(labelled.labels), pa.array(detector.classes)).to_numpy().astype(np.int64)
 
     posts = describe(store, rows, ["key", "group", *filter(None, [column])])
@@ -113,7 +111,7 @@ def assess(store: Store, model: str, other: str | None, settings: EvaluateSettin
             }
     else:
         found |= _retrieval(store, rows, posts, detector, rival)
-    return Assessment(store, detector, known, rows, posts, groups, similarity, found, labels, probabilities), notes
+    return Assessment(store, detector, known, rows, posts, groups, similarity, found, labels, probabilities)
 
 
 def was_trained_on(posts: pa.Table, known: pa.Table) -> np.ndarray:

@@ -6,6 +6,7 @@ import pickle
 import socket
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ _PRIVATE_ENVIRONMENT = {
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
 }
 _PRIVATE_MARK = "VAECLIP_PRIVATE_RAY"  # in the environment of the workers of a private Ray
+_HEAD_SECONDS = 20.0
 _private_node: str | None = None
 
 
@@ -62,8 +64,9 @@ def connect(out: str | None = None, *inputs: str) -> "Shared":
     options = {"log_to_driver": captured, "logging_level": logging.INFO if captured else logging.ERROR}
     if not ray.is_initialized() and on_cluster():
         try:
+            _wait_for_head(os.environ["RAY_ADDRESS"])
             ray.init(**options)
-        except ConnectionError as error:
+        except (OSError, ValueError) as error:
             raise VaeclipError(f"Cannot reach the Ray cluster at RAY_ADDRESS: {error}") from None
     elif not ray.is_initialized():
         # With no dashboard, the API server's only task is usage statistics, for which it asks the cloud metadata
@@ -76,6 +79,23 @@ def connect(out: str | None = None, *inputs: str) -> "Shared":
             ray.init("local", include_dashboard=False, **options)
         _private_node = this_node()
     return Shared.check_everywhere(out, inputs) if on_cluster() else Shared({})
+
+
+def _wait_for_head(address: str) -> None:
+    """Ray itself would try a wrong address for minutes, in silence."""
+    from ray._private.services import canonicalize_bootstrap_address
+
+    if "://" in address:  # Ray's client has its own time limit
+        return
+    host, _, port = str(canonicalize_bootstrap_address(address)).rpartition(":")
+    deadline = time.monotonic() + _HEAD_SECONDS
+    while True:
+        try:
+            return socket.create_connection((host.strip("[]"), int(port)), _HEAD_SECONDS).close()
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise ConnectionError(f"nothing answers at {host}:{port} ({error}).") from None
+            time.sleep(0.5)
 
 
 def _nodes() -> list[dict[str, Any]]:

@@ -3,11 +3,11 @@
 from typing import Any
 
 from vaeclip import storage
-from vaeclip.corpus.sources import find_sources
 from vaeclip.jobs import console
-from vaeclip.jobs.models import open_model
+from vaeclip.jobs.models import open_model, read_card
 from vaeclip.jobs.tracking import tracked
 from vaeclip.settings import EvaluateSettings
+from vaeclip.store.labelled import find_labelled
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import Store, total
 
@@ -20,10 +20,9 @@ def evaluate(
     opened, ours, other = Store(store), open_model(model), open_model(chosen.against) if chosen.against else None
     if chosen.slice_by:
         opened.column(chosen.slice_by)
-    if chosen.labels:
-        find_sources(storage.absolute(chosen.labels))
     for each in filter(None, (ours, other)):
         opened.check_encoder(each)
+    labelled = find_labelled(opened, chosen) if read_card(ours.url)["classes"] else None
     job = {
         "store": opened.fingerprint,
         "model": ours.manifest["id"],
@@ -35,7 +34,7 @@ def evaluate(
     from vaeclip.evaluation.assessment import assess
     from vaeclip.evaluation.report import report_page
 
-    assessment, notes = assess(opened, ours.url, other.url if other else None, chosen)
+    assessment = assess(opened, labelled, ours.url, other.url if other else None, chosen.slice_by)
     metrics = assessment.metrics
     output.save(complete=False)
     storage.write(f"{output.url}/report.html", report_page(assessment))
@@ -46,7 +45,7 @@ def evaluate(
         run.log_metrics(metrics)
         for name in ("metrics.json", "report.html"):
             run.log_file(f"{output.url}/{name}")
-    for note in notes:
+    for note in labelled.notes if labelled else ():
         console.say(note)
     (_show_retrieval if "retrieval" in metrics else _show_detection)(metrics)
     if run.name == "evaluate":
