@@ -33,6 +33,12 @@ def prints(texts, images=None):
     return fingerprints(pa.table(posts), 8)
 
 
+def photos(name, vectors):
+    table = prints([None] * len(vectors), [[f"{name}{n}"] for n in range(len(vectors))])
+    bits = embedding_bits(pa.chunked_array([embedding_column(list(vectors.astype(np.float16)), 64)]), 64)
+    return table.drop_columns(["image_bits", "post"]).append_column("image_bits", bits)
+
+
 def partition(groups):
     return sorted(np.flatnonzero(groups == group).tolist() for group in set(groups))
 
@@ -72,14 +78,18 @@ def test_every_variant_of_a_training_photo_counts_as_leaked_however_many_there_a
     known, others = rng.standard_normal((2, 60, 64))
     variants = known[0] + 0.2 * rng.standard_normal(64) + 0.02 * rng.standard_normal((30, 64))  # closer to each other
 
-    def photos(name, vectors):
-        table = prints([None] * len(vectors), [[f"{name}{n}"] for n in range(len(vectors))])
-        bits = embedding_bits(pa.chunked_array([embedding_column(list(vectors.astype(np.float16)), 64)]), 64)
-        return table.drop_columns(["image_bits", "post"]).append_column("image_bits", bits)
-
     new = photos("new", np.concatenate([variants, others]))
     assert near_copies(new, photos("known", known))["image"].tolist() == [True] * 30 + [False] * 60
     assert not near_copies(new, photos("known", known)[:0])["image"].any()
+
+
+@pytest.mark.parametrize("sizes", [(7, 7), (7, 300), (40, 40), (150, 20, 150)])
+def test_crowds_of_variants_of_one_photo_share_a_group(sizes):
+    rng = np.random.default_rng(0)
+    others = rng.standard_normal((3000, 64))
+    crowds = [others[0] + 0.2 * rng.standard_normal(64) + 0.02 * rng.standard_normal((n, 64)) for n in sizes]
+    groups = duplicate_groups(photos("photo", np.concatenate([*crowds, others[1:]])))
+    assert partition(groups)[0] == list(range(sum(sizes))) and len(set(groups)) == 3000
 
 
 def test_a_drift_of_small_edits_does_not_chain_the_corpus():

@@ -16,6 +16,7 @@ IMAGE_RADIUS = 0.15  # share of sign bits; a cosine of about .89
 TEXT_OVERLAP = 0.5
 PHASH_RADIUS = 4
 LARGEST_SHARE = 0.15  # near-copies alone never grow a group past this share of the posts, or 50 posts
+_NEIGHBOURS = 6
 Links = np.ndarray  # [L, 2] positions of posts
 
 
@@ -114,11 +115,22 @@ def near_copies(prints: pa.Table, reference: pa.Table) -> dict[str, np.ndarray]:
 
 
 def _within(rows: np.ndarray, bits: np.ndarray, radius: float, to_first: int | None) -> Links:
-    sought = slice(None) if to_first is None else rows < to_first
-    distances, positions = nearest_codes(bits, bits[sought], 6 if to_first is None else 1)
-    query, rank = np.nonzero((distances <= radius) & (positions >= 0))
-    order = np.argsort(distances[query, rank], kind="stable")
-    return _links(rows[query][order], rows[sought][positions[query, rank]][order])
+    """Links to a few neighbours each: all pairs within the radius could be billions."""
+    if to_first is not None:
+        distances, positions = (each[:, 0] for each in nearest_codes(bits, bits[rows < to_first], 1))
+        close = (distances <= radius) & (positions >= 0)
+        return _links(rows[close], rows[rows < to_first][positions[close]])
+    links = []
+    while len(rows):
+        distances, positions = nearest_codes(bits, bits, _NEIGHBOURS)
+        close = (distances <= radius) & (positions >= 0)
+        query, rank = np.nonzero(close)
+        order = np.argsort(distances[query, rank], kind="stable")
+        links.append(_links(rows[query][order], rows[positions[query, rank]][order]))
+        # An image in a crowd of variants has seen only that crowd. Thinned out, crowds find each other.
+        crowded = np.flatnonzero(close.all(1))[::2]
+        rows, bits = rows[crowded], bits[crowded]
+    return np.concatenate(links or [_links(rows, rows)])
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:
