@@ -14,7 +14,7 @@ from vaeclip.model.ensemble import Ensemble
 from vaeclip.model.matcher import SCALE, Matcher
 from vaeclip.model.network import Network, is_present
 from vaeclip.model.noise import Noise
-from vaeclip.model.style import StyleVae
+from vaeclip.model.style import STYLE_WIDTH, StyleVae
 from vaeclip.settings import EvidenceSettings, MatcherSettings, ModelSettings, StyleSettings
 from vaeclip.training.loop import Loop, Record, Stage, Tensors
 from vaeclip.training.matching import Matching, draw
@@ -116,7 +116,10 @@ class Member:
 
     def _fit_classifier(self) -> list[Record]:
         network, settings = self.network, self.settings
-        styles = torch.cat([network.style_of(self.embeddings(rows)[1]) for rows in blocks(np.arange(len(self.labels)))])
+        # Filled in place: blocks kept for joining would each pin the heap that computing them had freed.
+        styles = torch.empty(len(self.labels), STYLE_WIDTH, device=self.loop.team.device)
+        for rows in blocks(np.arange(len(self.labels))):
+            styles[rows] = network.style_of(self.embeddings(rows)[1])
 
         def terms(batch: Tensors, noise: Noise | None) -> Tensors:
             images, texts = self.embeddings(batch["posts"])
@@ -174,7 +177,9 @@ class Member:
             parts = (
                 {name: values[rows] for name, values in val.items()} for rows in blocks(np.arange(len(val["posts"])))
             )
-            total = team.sum(torch.stack([my_sums(part, None)["label"] for part in parts]).sum())
+            total = team.sum(
+                torch.tensor([my_sums(part, None)["label"].item() for part in parts]).sum().to(team.device)
+            )
             return {"validation": total.item() / val["weights"].sum().item()}
 
         return Stage(
