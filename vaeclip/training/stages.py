@@ -117,7 +117,7 @@ class Member:
     def _fit_classifier(self) -> list[Record]:
         network, settings = self.network, self.settings
         # Filled in place: blocks kept for joining would each pin the heap that computing them had freed.
-        styles = torch.empty(len(self.labels), STYLE_WIDTH, device=self.loop.team.device)
+        styles = torch.zeros(len(self.labels), STYLE_WIDTH, device=self.loop.team.device)
         for rows in blocks(np.arange(len(self.labels))):
             styles[rows] = network.style_of(self.embeddings(rows)[1])
 
