@@ -105,7 +105,11 @@ results = [
     max(tuned, key=lambda result: result["rate"]),
     peer("Daft + transformers bf16", "daft", 192, 4, CORES, daft),
     peer("OpenVINO bf16, no Ray", "openvino", 320, 4, CORES),
-    ours := timed("vaeclip", len(pairs), [sys.executable, "-m", "vaeclip", "embed", "CORPUS", "--out", "OUT"]),
+    ours := timed(
+        "vaeclip",
+        len(pairs),
+        [sys.executable, "-m", "vaeclip", "embed", "CORPUS", "--out", "OUT", f"--image-root={given.corpora}"],
+    ),
 ]
 print(
     "| | pairs/s | vaeclip is | start-up, s | peak GB | image cosine, mean / worst | text cosine |\n"

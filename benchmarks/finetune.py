@@ -36,7 +36,16 @@ pairs.query("split == 'test'").to_csv(given.out / "test.csv", index=False)
 
 for name in filter(METHODS.__contains__, given.steps):
     whole = measure(
-        sys.executable, "-m", "vaeclip", "finetune", given.out / "noisy.csv", "--out", given.out / name, *METHODS[name]
+        sys.executable,
+        "-m",
+        "vaeclip",
+        "finetune",
+        given.out / "noisy.csv",
+        "--out",
+        given.out / name,
+        "--image-root",
+        given.flickr,
+        *METHODS[name],
     )
     history = json.loads((given.out / name / "_manifest.json").read_text())["history"]
     epochs = (f"{r['image_to_text_r1']:.1f} / {r['text_to_image_r1']:.1f}" + " (saved)" * r["kept"] for r in history)
@@ -45,5 +54,5 @@ for name in filter(METHODS.__contains__, given.steps):
 for name, encoder in (
     {"default": given.out / "default", "untouched": DEFAULT_ENCODER}.items() if "test" in given.steps else ()
 ):
-    store = vaeclip.embed(given.out / "test.csv", given.out / f"test-{name}", encoder=encoder)
+    store = vaeclip.embed(given.out / "test.csv", given.out / f"test-{name}", encoder=encoder, image_root=given.flickr)
     print(f"Test recall, {name}: {pair_recalls(pq.read_table(store.url))}", flush=True)

@@ -5,6 +5,7 @@ python benchmarks/jobs.py PAIRS.csv STORE --out DIR
 
 import argparse
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -21,6 +22,7 @@ parser.add_argument("--out", type=lambda path: Path(path).resolve(), required=Tr
 given = parser.parse_args()
 given.out.mkdir(parents=True)
 pairs = pd.read_csv(given.pairs)
+images = os.path.commonpath(list(pairs["image"]))
 pairs[:100].assign(label=["real", "fake"] * 50).to_csv(given.out / "100.csv", index=False)
 
 
@@ -34,16 +36,17 @@ def accuracy(model: str) -> str:
     return f"accuracy {metrics['accuracy']:.3f}, AUC {metrics['auc']:.3f}"
 
 
-vaeclip.embed(given.out / "100.csv", given.out / "warm")  # compiles the encoder, which happens once
+vaeclip.embed(given.out / "100.csv", given.out / "warm", image_root=images)  # compiles the encoder, which happens once
 print(f"| | 100 posts | {given.store.name} |\n| --- | --- | --- |")
-print(f"| embed | {timed('embed', '100.csv', '--out', 'small')} | |")
+print(f"| embed | {timed('embed', '100.csv', '--out', 'small', '--image-root', images)} | |")
 found = {}
 for job in ("train", "tune", "audit", "evaluate", "score"):
     for size, store in (("small", "small"), ("large", given.store)):
         model = ["--model", f"train-{size}"] * (job in ("evaluate", "score"))
         found[job, size] = timed(job, store, "--out", f"{job}-{size}", *model)
     print(f"| {job} | {found[job, 'small']} | {found[job, 'large']} |", flush=True)
-print(f"| score, from the corpus | {timed('score', '100.csv', '--model', 'train-small', '--out', 'scores')} | |\n")
+from_corpus = timed("score", "100.csv", "--model", "train-small", "--out", "scores", "--image-root", images)
+print(f"| score, from the corpus | {from_corpus} | |\n")
 
 detector = vaeclip.Detector.load(given.out / "train-small")
 for name, some in (("first call", pairs[:1]), ("1", pairs[1:2]), ("100", pairs[2:102]), ("1,000", pairs[102:1102])):

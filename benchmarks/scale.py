@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 import torch
 from measure import measure
 
+from vaeclip.storage import file_checksum
 from vaeclip.store.parts import EMBEDDINGS, Store, embedding_column, embedding_matrix, read_part, write_part
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -90,7 +91,8 @@ def synthetic_store(n: int) -> Path:
         os.link(shared, folder / shared.name)
         parts.append({"name": shared.name, "rows": rows, "status": {"ok": rows}, "labelled": 0})
     shutil.copy(f"{real.url}/_cues.json", folder)
-    (folder / "_manifest.json").write_text(json.dumps(real.manifest | {"parts": parts, "carried": []}))
+    files = {name: file_checksum(str(folder / name)) for name in ("_cues.json", *(part["name"] for part in parts))}
+    (folder / "_manifest.json").write_text(json.dumps(real.manifest | {"parts": parts, "files": files, "carried": []}))
     return folder
 
 
@@ -117,10 +119,14 @@ def toy_corpus(n: int) -> list:
 def earlier_scores(n: int) -> Path:
     """The store's scores, with one verdict in fifty changed."""
     folder = shutil.copytree(given.out / f"score-{n}", given.out / f"score-{n}-old", dirs_exist_ok=True)
+    manifest = json.loads((folder / "_manifest.json").read_text())
     for path in folder.glob("part-*"):
         part = read_part(str(path))
         changed = pc.if_else(np.arange(len(part)) % 50 == 0, "other", part["prediction"])
-        write_part(str(path), part.drop_columns("prediction").append_column("prediction", changed))
+        manifest["files"][path.name] = write_part(
+            str(path), part.drop_columns("prediction").append_column("prediction", changed)
+        )
+    (folder / "_manifest.json").write_text(json.dumps(manifest))
     return folder
 
 

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from vaeclip.store.parts import write_part
+
 CAPTION = ["text", "text_embedding", "text_hash"]
 
 
@@ -21,9 +23,10 @@ def write_variant(store: Path, posts: pa.Table, out: Path) -> Path:
         return out
     out.mkdir(parents=True, exist_ok=True)
     manifest, start = _manifest(store), 0
+    files = manifest["files"] = {"_cues.json": manifest.get("files", {}).get("_cues.json")}
     for part in manifest["parts"]:
         part["name"] = part["name"].replace(".parquet", f"{out.name.replace('-', '_')}.parquet")
-        pq.write_table(posts.slice(start, part["rows"]), out / part["name"])
+        files[part["name"]] = write_part(str(out / part["name"]), posts.slice(start, part["rows"]))
         start += part["rows"]
     shutil.copy(store / "_cues.json", out)
     (out / "_manifest.json").write_text(json.dumps(manifest))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from world import make_corpus, make_encoder
+from world import QUICK, make_corpus, make_encoder
 
 import vaeclip
 
@@ -51,6 +51,26 @@ def store(home, corpus, encoder):
 def model(home, store):
     vaeclip.train(store, home / "model", folds=3)
     return home / "model"
+
+
+@pytest.fixture(scope="session")
+def other_model(home, store):
+    vaeclip.train(store, home / "other-model", seed=1, **QUICK)
+    return home / "other-model"
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The images that the encoder has been given."""
+    from vaeclip.encoder.backbone import Backbone
+
+    images, run = [], Backbone.__call__
+    monkeypatch.setattr(
+        Backbone,
+        "__call__",
+        lambda self, items: images.extend(item for item in items if "pixel_values" in item) or run(self, items),
+    )
+    return images
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ import ray
 import yaml
 from ray.autoscaler._private.util import fillout_defaults
 from servers import BIN, answers, free_port, kill_tree, serving, wait_for
-from world import VAECLIP, assert_same_rows, cli, table
+from world import CHECKPOINTS, VAECLIP, assert_same_rows, cli, table
 
 import vaeclip
 from vaeclip.jobs.cluster import connect
@@ -218,7 +218,7 @@ def test_two_worker_training_survives_a_lost_node_and_uses_its_replacement(site,
     with subprocess.Popen(
         [*VAECLIP, "train", store, "--out", tmp_path / "model", "--workers=2", "--folds=3"], env=site.driver
     ) as job:
-        wait_for(lambda: len(list(tmp_path.glob("model/_training/*.safetensors"))) >= 2, job)
+        wait_for(lambda: len(list(tmp_path.glob(f"model/{CHECKPOINTS}/*.safetensors"))) >= 2, job)
         kill_tree(node)
         assert not (tmp_path / "model/weights.safetensors").exists()
         site.add_node(1)

@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from world import tar
+from world import put, tar
 
 from vaeclip import VaeclipError, storage
 from vaeclip.corpus import images, json_tables
-from vaeclip.corpus.finder import ImageFinder
+from vaeclip.corpus.finder import ImageFinder, TableImages
 from vaeclip.corpus.images import fetch, image_names
 from vaeclip.corpus.labels import class_name, order_classes
 from vaeclip.corpus.posts import read_posts
@@ -51,12 +51,6 @@ def read(path, **settings):
 
 def essence(path, **settings):
     return [(post["id"], post["text"], post["contents"], post["label"]) for post in read(path, **settings)]
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
 
 
 def delimited(rows, **options):
@@ -215,7 +209,11 @@ def test_many_tables_in_an_object_store_share_one_listing_of_its_images(tmp_path
     sources, listed, listing = find_sources(root := f"memory://{tmp_path.name}"), [], storage.listing
     monkeypatch.setattr(storage, "listing", lambda url: listed.append(url) or listing(url))
     finder = ImageFinder(root)
-    found = [post["images"] for source in sources for post in read_posts(source, CorpusSettings(), finder)[1]]
+    found = [
+        post["images"]
+        for source in sources
+        for post in read_posts(source, CorpusSettings(), TableImages(finder, source.name))[1]
+    ]
     assert found == [names for n in range(10) for names in ([f"img/{n}/{n}.jpg"], [f"img/{n}/{n + 20}.jpg"], [])]
     assert max(map(listed.count, listed)) == 2  # once for the names, and once for the stamps
 
@@ -282,7 +280,7 @@ def test_folders_and_globs_of_tables(root):
     put(root / "2023/.ipynb_checkpoints/a.csv", CSV)
     put(root / "2023/._a.csv", b"\0\5")
     put(root / "2023/_manifest.json", '{"exported": "by another tool"}')
-    put(root / "2024/results/_manifest.json", '{"kind": "scores", "format_version": 1}')
+    put(root / "2024/results/_manifest.json", '{"kind": "scores", "format_version": 1, "files": {"part-0.csv": null}}')
     put(root / "2024/results/part-0.csv", CSV)
     assert essence(root) == essence(f"{root}/**") == essence(f"{root}/202[34]") == EXPECTED
     with pytest.raises(VaeclipError, match="Found no posts"):

@@ -204,7 +204,7 @@ def test_sixteen_bits_are_scaled_and_not_clipped():
 
 
 def test_a_very_tall_screenshot_is_read():
-    assert decode(saved(HALVES.resize((600, 40_000)), "PNG"), 224).size == (600, 40_000)
+    assert decode(saved(HALVES.resize((600, 40_000)), "PNG"), 224).size == (300, 20_000)
 
 
 def bomb():

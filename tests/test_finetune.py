@@ -1,20 +1,19 @@
-import json
 import signal
 import subprocess
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
 from gradients import first_gradients, on_two_workers
 from servers import wait_for
-from world import VAECLIP, make_encoder, make_pairs, table
+from world import CHECKPOINTS, VAECLIP, make_encoder, make_pairs, table
 
 import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.encoder.checkpoint import FAMILIES, find_checkpoint
 from vaeclip.settings import FinetuneSettings
 from vaeclip.training.finetuning import Finetuning, Preparer
+from vaeclip.training.loop import Loop
 from vaeclip.training.selection import select
 from vaeclip.training.team import Team
 
@@ -72,17 +71,15 @@ def test_a_killed_run_resumes_and_retrieval_improves_despite_noise(tmp_path, pai
     with subprocess.Popen(
         [VAECLIP[0], "-c", program, "finetune", pairs, "--out", out, "--workers=0", *flags]
     ) as process:
-        wait_for(lambda: list(out.glob("_training/*/*.safetensors")), process)
+        wait_for(lambda: list(out.glob(f"{CHECKPOINTS}/*/*.safetensors")), process)
         process.send_signal(signal.SIGKILL)
     with pytest.raises(VaeclipError, match="unfinished"):
         find_checkpoint(str(out))
-    (checkpoint,) = out.glob("_training/*/*.safetensors")
-    tensors = safetensors.torch.load_file(checkpoint)
-    progress = json.loads(tensors["progress"].numpy().tobytes())
+    (checkpoint,) = out.glob(f"{CHECKPOINTS}/*/*.safetensors")
+    loop = Loop(scratch=str(checkpoint.parent))
+    progress, tensors = loop.load(checkpoint.stem)
     progress["history"][0]["marked"] = 1  # survives only if the run continues from this file
-    safetensors.torch.save_file(
-        tensors | {"progress": torch.tensor(list(json.dumps(progress).encode()), dtype=torch.uint8)}, checkpoint
-    )
+    loop.save(checkpoint.stem, progress, {"": tensors})
 
     history = vaeclip.finetune(
         pairs,

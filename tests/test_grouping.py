@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vaeclip import VaeclipError
-from vaeclip.encoder.loose import LooseEncoder
+from vaeclip.encoder.loose import LooseEncoder, as_posts
 from vaeclip.grouping import neighbours, splits
 from vaeclip.grouping.duplicates import duplicate_groups, near_copies
 from vaeclip.grouping.fingerprints import embedding_bits, fingerprints
@@ -68,7 +68,7 @@ def test_resized_recompressed_and_cropped_photos_share_a_group():
         photo = Image.fromarray(getattr(skimage.data, name)())
         cropped = photo.crop((20, 15, photo.width - 20, photo.height - 15))
         images += [jpeg(photo), jpeg(photo.reduce(2)), jpeg(photo, 25), jpeg(cropped)]
-    (posts,) = LooseEncoder({"name": DEFAULT_ENCODER, "weights": None, "precision": "auto"})(None, images)
+    (posts,) = LooseEncoder({"name": DEFAULT_ENCODER, "weights": None, "precision": "auto"})(as_posts(None, images))
     posts = posts.append_column("missing_images", pa.array([[]] * 16, pa.list_(pa.string())))
     assert partition(duplicate_groups(fingerprints(posts, 768))) == np.arange(16).reshape(4, 4).tolist()
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from world import cli, make_corpus, table, write_csv
+from world import QUICK, cli, make_corpus, table, write_csv
 
 import vaeclip
 from vaeclip import VaeclipError
@@ -27,7 +27,6 @@ SCORES = [
     "reason_mismatch",
     "reason_style",
 ]
-QUICK = {"folds": 1, "epochs": 2, "style_epochs": 1, "matcher_epochs": 1}
 
 
 def test_every_way_of_scoring_agrees(tmp_path, corpus, store, model, home):

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from servers import wait_for
-from world import VAECLIP, assert_same_rows, cli, table
+from world import CHECKPOINTS, VAECLIP, assert_same_rows, cli, table
 
 import vaeclip
 from vaeclip.store.outputs import Output
@@ -85,7 +85,7 @@ def test_a_local_run_is_calm_listens_on_loopback_and_contacts_nobody(tmp_path, c
 def test_a_stopped_command_fails_and_continues_with_another_worker_count(
     tmp_path, corpus, encoder, store, model, command, how
 ):
-    out, parts = tmp_path / "out", "_training/*.safetensors" if command == "train" else "**/part-*"
+    out, parts = tmp_path / "out", f"{CHECKPOINTS}/*.safetensors" if command == "train" else "**/part-*"
     source, settings = {
         "embed": (corpus, {"encoder": encoder, "shard_size": 2}),
         "score": (corpus, {"model": model, "shard_size": 2}),

@@ -32,18 +32,6 @@ from vaeclip.store.outputs import Output
 from vaeclip.store.parts import write_part
 
 
-@pytest.fixture
-def encoded(monkeypatch):
-    """How many images the encoder has been given."""
-    images, run = [], Backbone.__call__
-    monkeypatch.setattr(
-        Backbone,
-        "__call__",
-        lambda self, items: images.extend(item for item in items if "pixel_values" in item) or run(self, items),
-    )
-    return images
-
-
 def test_the_store_opens_in_pandas_and_duckdb(store):
     posts = table(store)
     assert list(posts["id"]) == [f"p{n}" for n in range(400)] and posts["key"].is_unique and "reposts" in posts
@@ -150,7 +138,7 @@ def test_a_growing_archive_redoes_only_what_changed(tmp_path, model, encoded):
     (archive / "b/posts.csv").write_text("\n".join([header, "new,blue over red,images/0.png,real,1", *rows]))
     shutil.rmtree(archive / "c")
     make_corpus(archive / "d", 3, seed=9)
-    vaeclip.score(archive, model, tmp_path / "scores", **settings)
+    vaeclip.score(archive, model, tmp_path / "scores", allow_removals=True, **settings)
     assert len(encoded) == 1 + 1 + 3
     vaeclip.score(archive, model, tmp_path / "fresh", **settings)
     assert_same_rows(tmp_path / "scores", tmp_path / "fresh")
@@ -173,11 +161,13 @@ def test_posts_are_not_encoded_again_when_their_rows_move_far_or_their_file_is_r
 
 def test_unchanged_shards_of_an_archive_are_not_read_again(tmp_path, encoder, monkeypatch):
     archive, out, read, stage = tmp_path / "archive", tmp_path / "store", [], plan.Stager.__call__
-    monkeypatch.setattr(plan.Stager, "__call__", lambda self, source: read.append(source.name) or stage(self, source))
+    monkeypatch.setattr(
+        plan.Stager, "__call__", lambda self, asked: read.append(asked.source.name) or stage(self, asked)
+    )
 
     def reads(out=out):
         read.clear()
-        vaeclip.embed(archive, out, encoder=encoder, shard_size=8)
+        vaeclip.embed(archive, out, encoder=encoder, shard_size=8, allow_removals=True)
         return read
 
     first, _, last = (make_tar(archive / f"{seed}.tar", 10, seed) for seed in range(3))
@@ -246,9 +236,9 @@ def test_another_job_or_encoder_is_refused(tmp_path, corpus, store, model, encod
     with pytest.raises(VaeclipError, match="differs in: kl_weight"):
         vaeclip.train(store, model, folds=3, kl_weight=1)
     with pytest.raises(VaeclipError, match="another kind"):
-        vaeclip.train(store, store, overwrite=True)
+        vaeclip.train(store, out, overwrite=True)
     with pytest.raises(VaeclipError, match="other files"):
-        vaeclip.embed(small, small.parent, encoder=encoder, overwrite=True)
+        vaeclip.embed(small, small.parent / "images", encoder=encoder, overwrite=True)
     vaeclip.score(store, model, tmp_path / "scores")
     with pytest.raises(VaeclipError, match="differs in: threshold"):
         vaeclip.score(store, model, tmp_path / "scores", threshold=0.9)

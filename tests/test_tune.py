@@ -6,11 +6,12 @@ import mlflow
 import pytest
 from ray import tune
 from servers import wait_for
-from world import VAECLIP, make_pairs
+from world import CHECKPOINTS, VAECLIP, make_pairs
 
 import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.jobs.search import Proposer
+from vaeclip.store.writer import Writer
 
 QUICK = {"folds": 3, "epochs": 3, "style_epochs": 3, "matcher_epochs": 2}
 
@@ -31,7 +32,7 @@ def test_a_killed_sweep_keeps_its_trials_and_saves_the_winner(tmp_path, store, h
     assert (
         (tmp_path / "sweep.png").exists()
         and (tmp_path / "test/metrics.json").exists()
-        and not (tmp_path / "_training").exists()
+        and not (tmp_path / "_vaeclip_work").exists()
     )
     client = mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db")
     children = client.search_runs(
@@ -41,14 +42,13 @@ def test_a_killed_sweep_keeps_its_trials_and_saves_the_winner(tmp_path, store, h
 
 
 def test_a_grid_shares_its_stages_and_stops_poor_trials(tmp_path, store, monkeypatch):
-    from vaeclip.store.outputs import Output
+    stages, publish = [], Writer.publish
 
-    stages, finish = [], Output.finish
-    monkeypatch.setattr(
-        Output,
-        "finish",
-        lambda self, **fields: stages.extend(tmp_path.glob("_training/*.safetensors")) or finish(self, **fields),
-    )
+    def count_stages_and_publish(self, **fields):
+        stages.extend(tmp_path.glob(f"{CHECKPOINTS}/*.safetensors"))
+        publish(self, **fields)
+
+    monkeypatch.setattr(Writer, "publish", count_stages_and_publish)
     space = {
         "modality_dropout": tune.grid_search([0.3, 0.2, 0.1]),
         "similarity_weight": tune.grid_search([1.0, 0.0, 30.0]),

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 import random
 import string
 import subprocess
@@ -35,6 +36,8 @@ WORDS = [
     *string.ascii_lowercase,
 ]
 VAECLIP = [sys.executable, "-m", "vaeclip"]
+QUICK = {"folds": 1, "epochs": 2, "style_epochs": 1, "matcher_epochs": 1}
+CHECKPOINTS = "_vaeclip_work/*/checkpoints"  # under the output of a job that is running or was stopped
 
 
 def picture(top, bottom, rng):
@@ -173,3 +176,23 @@ def table(folder):
 
 def assert_same_rows(first, second):
     pd.testing.assert_frame_equal(table(first), table(second), check_exact=True)
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def snapshot(folder):
+    """Every file under a folder with its content, and every folder with None."""
+    return {str(path.relative_to(folder)): path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
+
+
+def zero_the_middle(path):
+    """Damage as a disk does it: the size and the modification time stay."""
+    before, content = path.stat(), bytearray(path.read_bytes())
+    start, length = len(content) // 2, min(4096, len(content) // 4)
+    content[start : start + length] = bytes(length) if any(content[start : start + length]) else b"\1" * length
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # The libraries read these when they are first imported, here and in every Ray worker.
 NO_TELEMETRY = {

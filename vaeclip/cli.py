@@ -54,13 +54,14 @@ def build_parser() -> argparse.ArgumentParser:
         for field_name, field in command.settings.model_fields.items():
             flag = "--" + field_name.replace("_", "-")
             text = (field.description or "").replace("%", "%%")
-            text += "" if field.default is None or field.default is False else f" Default: {field.default}."
+            text += "" if field.default in (None, []) or field.default is False else f" Default: {field.default}."
             if field.annotation is bool:
                 flags.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
             elif typing.get_origin(field.annotation) is typing.Literal:
                 flags.add_argument(flag, choices=typing.get_args(field.annotation), help=text)
             else:
-                flags.add_argument(flag, metavar=field_name.rpartition("_")[2].upper(), help=text)
+                action = "append" if typing.get_origin(field.annotation) is list else "store"
+                flags.add_argument(flag, action=action, metavar=field_name.rpartition("_")[2].upper(), help=text)
     return parser
 
 

@@ -1,6 +1,5 @@
 """A saved model: load it, and score posts in this process."""
 
-import json
 import os
 import threading
 from collections.abc import Sequence
@@ -13,10 +12,11 @@ import safetensors.torch
 import torch
 
 from vaeclip import storage
-from vaeclip.errors import VaeclipError
+from vaeclip.errors import DamagedFile, VaeclipError
+from vaeclip.model.allowed import refuse_unallowed_fusion
 from vaeclip.model.ensemble import Ensemble, Verdicts
 from vaeclip.model.network import PARTS
-from vaeclip.settings import ModelSettings, VerdictSettings
+from vaeclip.settings import LoadSettings, ModelSettings, VerdictSettings
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import EMBEDDINGS, embedding_matrix, present
 
@@ -37,16 +37,24 @@ class Detector:
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     @classmethod
-    def load(cls, path: storage.PathLike, encoder: storage.PathLike | None = None) -> "Detector":
-        """`encoder` says where the model's encoder is now, if it has moved. It is loaded by the first `predict`."""
-        url = storage.absolute(path)
-        Output.open(url, "model")
+    def load(
+        cls, path: storage.PathLike, encoder: storage.PathLike | None = None, allow_fusion: str | Sequence[str] = ()
+    ) -> "Detector":
+        """`encoder` says where the model's encoder is now, if it has moved. It is loaded by the first `predict`.
+
+        `allow_fusion` names, as module:Class, the custom fusions that the model may import.
+        """
+        model = Output.open(storage.absolute(path), "model")
+        card = model.read_json("model.json")
+        settings = ModelSettings(**card["settings"])
+        refuse_unallowed_fusion(
+            settings.fusion, LoadSettings.of({"allow_fusion": allow_fusion}).allow_fusion, model.url
+        )
         try:
-            card = json.loads(storage.read(f"{url}/model.json"))
-            weights = safetensors.torch.load(storage.read(f"{url}/weights.safetensors"))
-        except (FileNotFoundError, ValueError, safetensors.SafetensorError) as error:
-            raise VaeclipError(f"The model {url} is damaged: {error}") from None
-        ensemble = Ensemble(card["encoder"]["width"], len(card["classes"]), ModelSettings(**card["settings"]))
+            weights = safetensors.torch.load(model.read("weights.safetensors"))
+        except safetensors.SafetensorError as error:
+            raise DamagedFile.at(f"{model.url}/weights.safetensors", error) from None
+        ensemble = Ensemble(card["encoder"]["width"], len(card["classes"]), settings)
         ensemble.load_state_dict(weights)
         if encoder:
             card["encoder"]["name"] = os.fspath(encoder)
@@ -63,18 +71,23 @@ class Detector:
 
     def predict(
         self,
-        texts: Sequence[str | None] | None,
+        texts: "Sequence[str | None] | pd.DataFrame | None",
         images: Sequence[Any] | None = None,
         *,
         prevalence: float | None = None,
         threshold: float | None = None,
     ) -> "pd.DataFrame":
-        """One row of scores a post. A post's image is None, a path, bytes, a PIL image, or a list of those."""
+        """One row of scores a post. A post's image is None, a path, bytes, a PIL image, or a list of those.
+
+        In place of the two lists, `texts` may be a DataFrame with a column of texts, of images or both. The scores
+        then have its index.
+        """
         verdict = VerdictSettings.of({"prevalence": prevalence, "threshold": threshold})
-        return pa.concat_tables(self.score(posts, verdict) for posts in self._embed(texts, images)).to_pandas()
+        scores = pa.concat_tables(self.score(posts, verdict) for posts in self._embed(texts, images)).to_pandas()
+        return scores.set_axis(texts.index) if isinstance(texts, type(scores)) else scores
 
     def features(
-        self, texts: Sequence[str | None] | None, images: Sequence[Any] | None = None, *, fold: int = 0
+        self, texts: "Sequence[str | None] | pd.DataFrame | None", images: Sequence[Any] | None = None, *, fold: int = 0
     ) -> dict[str, np.ndarray]:
         """The `style`, `semantic` and `fused` vectors of each post, from one network of the ensemble."""
         return self.stored_features(pa.concat_tables(self._embed(texts, images)), fold)
@@ -122,12 +135,13 @@ class Detector:
         }
         return pa.table(columns | {"status": posts["status"]})
 
-    def _embed(self, texts: Sequence[str | None] | None, images: Sequence[Any] | None) -> list[pa.Table]:
-        from vaeclip.encoder.loose import LooseEncoder
+    def _embed(self, texts: Any, images: Any) -> list[pa.Table]:
+        from vaeclip.encoder.loose import LooseEncoder, as_posts
 
+        posts = as_posts(texts, images)
         with self._lock:
             self._encoder = self._encoder or LooseEncoder(self.card["encoder"])
-            return self._encoder(texts, images)
+            return self._encoder(posts)
 
 
 def wording(posts: pa.Table) -> list[str | None]:

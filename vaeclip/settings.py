@@ -2,12 +2,12 @@
 
 import codecs
 import os
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
 
-from vaeclip.errors import VaeclipError
+from vaeclip.errors import VaeclipError, redact
 
 DEFAULT_ENCODER = "google/siglip2-base-patch16-224"
 
@@ -52,11 +52,15 @@ def _read_config(path: str | None) -> dict[str, Any]:
 
     try:
         values = yaml.safe_load(storage.read(storage.absolute(path))) or {}
-    except (OSError, yaml.YAMLError) as error:
+    except (OSError, RecursionError, yaml.YAMLError) as error:
         raise VaeclipError(f"Cannot read --config {path}: {error}") from None
     if not isinstance(values, dict):
         raise VaeclipError(f"--config {path} must be YAML or JSON that maps settings to values.")
     return {str(name).replace("-", "_"): value for name, value in values.items()}
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
 
 
 class JobSettings(Settings):
@@ -103,8 +107,22 @@ class EmbedSettings(JobSettings, CorpusSettings):
     """Arithmetic of the encoder. auto is the fastest that stays faithful to fp32 on this hardware."""
     allow_missing_images: bool = False
     """Go on even if most of the named images cannot be found."""
+    image_root: list[str] = []
+    """A folder outside the corpus's own from which images may be read. Give it once for each such folder."""
+    allow_removals: bool = False
+    """Go on even if the corpus has lost over 5% of the posts or images that the output holds."""
     shard_size: int = Field(1024, ge=1)
     """Work in one part of the store, counted in images. A short text is a third of one."""
+
+    @pydantic.field_validator("image_root", mode="before")
+    @classmethod
+    def _absolute_folders(cls, given: Any) -> list[str]:
+        from vaeclip import storage
+
+        folders = [storage.absolute(str(folder)) for folder in _as_list(given)]
+        if any(redact(folder) != folder for folder in folders):
+            raise ValueError("stores record this folder, so give its credentials in the environment")
+        return folders
 
 
 class LabelSettings(TableSettings):
@@ -112,9 +130,26 @@ class LabelSettings(TableSettings):
     """A table of ids and labels, joined to the store by id. Its labels win over the store's."""
 
 
+class LabelColumnSettings(Settings):
+    """For jobs that read a corpus too, where --id-column and --label-column describe the corpus."""
+
+    labels_id_column: str | None = None
+    """Column of post ids in the --labels table."""
+    labels_label_column: str | None = None
+    """Column of labels in the --labels table."""
+
+    def for_label_table(self) -> dict[str, Any]:
+        return {"id_column": self.labels_id_column, "label_column": self.labels_label_column}
+
+
+class LoadSettings(Settings):
+    allow_fusion: Annotated[list[str], pydantic.BeforeValidator(_as_list)] = []
+    """A custom fusion, as module:Class, that a model may import when it is loaded."""
+
+
 class SplitSettings(LabelSettings):
     real_label: str | None = None
-    """The class of real posts. Needed unless it is a word such as real, true or nonrumor."""
+    """The class of real posts. Needed unless the labels or their header show it, as the words real and fake do."""
     split: Literal["auto", "grouped", "random", "time"] = "auto"
     """auto keeps the corpus's own split and draws what is missing by duplicate groups; the others ignore it."""
     split_by: str | None = None
@@ -224,7 +259,7 @@ class TuneSettings(TrainSettings):
     """Settings to try. The first is the defaults."""
 
 
-class EvaluateSettings(LabelSettings):
+class EvaluateSettings(LoadSettings, LabelSettings):
     slice_by: str | None = None
     """A column to break the metrics down by. Numbers are cut into quartiles."""
     against: str | None = None
@@ -242,14 +277,14 @@ class VerdictSettings(Settings):
     """Also write _review_queue.csv: this many of the most suspicious posts, one a duplicate group."""
 
 
-class ScoreSettings(EmbedSettings, VerdictSettings):
+class ScoreSettings(LoadSettings, EmbedSettings, VerdictSettings):
     encoder: str = ""
     """Where the model's encoder is now, if it has moved."""
     compare: str | None = None
     """Earlier scores, to summarise which posts changed verdict."""
 
 
-class RunSettings(TrainSettings, EmbedSettings, EvaluateSettings, VerdictSettings):
+class RunSettings(LabelColumnSettings, TrainSettings, EmbedSettings, EvaluateSettings, VerdictSettings):
     pass
 
 
@@ -265,7 +300,7 @@ class DemoSettings(Settings):
     """Replace the output of a different job."""
 
 
-class FinetuneSettings(MatcherSettings, EmbedSettings, SplitSettings):
+class FinetuneSettings(LabelColumnSettings, MatcherSettings, EmbedSettings, SplitSettings):
     presets = {"robust-matching": _ROBUST_MATCHING}
 
     preset: Literal["default", "robust-matching"] = "default"

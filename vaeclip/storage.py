@@ -1,6 +1,7 @@
 """Files by fsspec URL: retried, written atomically, and failing with a message free of credentials."""
 
 import functools
+import glob
 import gzip
 import hashlib
 import io
@@ -11,14 +12,14 @@ import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import IO, Any, Concatenate, ParamSpec, TypeVar, cast
 from urllib.parse import unquote
 
 import fsspec
 import tenacity
+import xxhash
 
-from vaeclip.errors import VaeclipError
+from vaeclip.errors import VaeclipError, redact
 from vaeclip.threads import in_order
 
 PathLike = str | os.PathLike[str]
@@ -29,6 +30,7 @@ ATTEMPTS = 4
 _PARALLEL_REQUESTS = 16
 _HIDDEN = (".", "~$", "__MACOSX")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+_TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{32}")
 _S3_KEYS = re.compile(r"s3://([^:/@]+):([^@]+)@(.*)")
 
 
@@ -42,11 +44,34 @@ def is_local(url: str) -> bool:
     return "://" not in url
 
 
-def cache_folder(name: str) -> Path:
-    root = os.environ.get("VAECLIP_CACHE") or Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "vaeclip")
-    folder = Path(root, name)
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
+def canonical(url: str) -> str:
+    """The one spelling of a place: with links followed, and without credentials."""
+    if is_local(url):
+        return os.path.realpath(url)
+    protocol, _, path = redact(url).partition("://")
+    return f"{protocol}://{posixpath.normpath(path)}"
+
+
+def is_within(url: str, folder: str) -> bool:
+    """Whether `url` is `folder` or lies under it, going by their spelling alone."""
+    return url == folder or url.startswith(folder.rstrip("/") + "/")
+
+
+def checksum(content: bytes | memoryview) -> str:
+    """XXH3 reads many gigabytes a second, so checking a file costs little beside reading it."""
+    return xxhash.xxh3_64_hexdigest(content)
+
+
+def file_checksum(url: str) -> str | None:
+    """None if there is no such file."""
+    total = xxhash.xxh3_64()
+    try:
+        with stream(url) as file:
+            while block := file.read(2**23):
+                total.update(block)
+    except _ABSENT:
+        return None
+    return total.hexdigest()
 
 
 def digest(*values: Any) -> str:
@@ -166,12 +191,36 @@ def write(url: str, content: bytes | memoryview) -> None:
     except (FileExistsError, NotADirectoryError):
         raise VaeclipError(f"Cannot write {url}: a part of that path is a file, not a folder.") from None
     temporary = f"{folder}/.tmp-{uuid.uuid4().hex}"
-    with fs.open(temporary, "wb") as file:
-        file.write(content)
-        if is_local(url):
-            file.flush()
-            os.fsync(file.fileno())
-    (os.replace if is_local(url) else fs.mv)(temporary, path)
+    try:
+        with fs.open(temporary, "wb") as file:
+            file.write(content)
+            if is_local(url):
+                file.flush()
+                os.fsync(file.fileno())
+        (os.replace if is_local(url) else fs.mv)(temporary, path)
+    except BaseException:
+        with suppress(OSError):
+            fs.rm_file(temporary)
+        raise
+
+
+def is_temporary(name: str) -> bool:
+    """Whether `write` made a file of this name, and was killed before it could rename it."""
+    return _TEMPORARY.fullmatch(name) is not None
+
+
+@retried
+def move(url: str, target: str) -> None:
+    """Rename a file within one file system. An object store copies it, and then removes the original."""
+    fs, path = filesystem(url)
+    target_path = filesystem(target)[1]
+    if not fs.async_impl:
+        fs.makedirs(posixpath.dirname(target_path), exist_ok=True)
+    if is_local(url):
+        os.replace(path, target_path)
+    else:
+        fs.cp_file(path, target_path)
+        fs.rm_file(path)
 
 
 def write_json(url: str, value: Any) -> None:
@@ -222,15 +271,30 @@ def scan(url: str) -> Iterable[tuple[str, dict[str, Any]]]:
 
 def walk(url: str) -> Iterator[str]:
     """The relative path of each visible file under `url`."""
-    level = [""]
+    level, links = [""], FolderLinks()
     while prefixes := level:
         level = []
         for prefix, entries in zip(prefixes, each(scan, [f"{url}/{prefix}".rstrip("/") for prefix in prefixes])):
             for name, entry in entries:
-                if entry["type"] == "directory":
-                    level.append(f"{prefix}{name}/")
-                else:
+                if entry["type"] != "directory":
                     yield prefix + name
+                elif links.leads_somewhere_new(f"{url}/{prefix}{name}"):
+                    level.append(f"{prefix}{name}/")
+
+
+class FolderLinks:
+    """Keeps a walk that follows symbolic links from going round in circles."""
+
+    def __init__(self) -> None:
+        self.followed: set[str] = set()
+
+    def leads_somewhere_new(self, folder: str) -> bool:
+        if not is_local(folder) or not os.path.islink(folder):
+            return True
+        target = os.path.realpath(folder)
+        is_new = target not in self.followed and not is_within(os.path.realpath(os.path.dirname(folder)), target)
+        self.followed.add(target)
+        return is_new
 
 
 def each(operation: Callable[[str], T], urls: Sequence[str]) -> Iterator[T]:
@@ -250,7 +314,25 @@ def current_stamp(url: str) -> str | None:
 
 
 @retried
-def remove(url: str) -> None:
+def remove_file(url: str) -> None:
     fs, path = filesystem(url)
-    if fs.exists(path):
+    with suppress(*_ABSENT):
+        fs.rm_file(path)
+
+
+@retried
+def remove_tree(url: str) -> None:
+    """Remove a folder with all that is in it. This is for a job's scratch folders, never for an output itself."""
+    fs, path = filesystem(url)
+    if not is_local(url) and glob.has_magic(path):  # fsspec's `rm` would take it for a pattern, and match other folders
+        for file in fs.find(path):
+            fs.rm_file(file)
+    elif fs.exists(path):
         fs.rm(path, recursive=True)
+
+
+def remove_if_empty(url: str) -> None:
+    """Object stores have no empty folders."""
+    if is_local(url):
+        with suppress(OSError):
+            os.rmdir(url)

@@ -35,16 +35,24 @@ def find_column(columns: Iterable[str], name: str) -> list[str]:
     return [name] if name in columns else [column for column in columns if plain(column) == plain(name)]
 
 
+def id_columns(columns: list[str], other_names: Iterable[str] = ()) -> list[str]:
+    """The columns that could hold the posts' ids, best first."""
+    names = [*USUAL_NAMES["id"].split(), *other_names]
+    return list(dict.fromkeys(column for name in names for column in find_column(columns, name)[:1]))
+
+
 def assign_roles(columns: list[str], settings: CorpusSettings, where: str) -> dict[str, str]:
     """Role -> column, for the roles that the table fills."""
     roles: dict[str, str] = {}
     for role in USUAL_NAMES:
         if named := getattr(settings, f"{role}_column"):
             if not (found := find_column(columns, named)):
-                raise VaeclipError(f"{where} has no column {named!r} (--{role}-column). Its columns: {columns}.")
+                raise VaeclipError(f"{where} has no column {named!r} (--{role}-column). Its columns: {columns[:100]}.")
             roles[role] = found[0]
+    all_names = known_names(settings)
+    usual = [column for column in columns if plain(column) in all_names]
     for role, names in USUAL_NAMES.items():
-        free = [column for column in columns if column not in roles.values()]
+        free = [column for column in usual if column not in roles.values()]
         found = next(filter(None, (find_column(free, name) for name in names.split())), [])
         if found:
             roles.setdefault(role, found[0])

@@ -1,119 +1,212 @@
-"""Find the images that a corpus names. Web addresses are never fetched."""
+"""Find the images that a corpus names. Web addresses are never fetched, and files outside the corpus never read."""
 
 import functools
-import os
 import posixpath
 import re
-import sqlite3
-import stat
-import unicodedata
-from collections.abc import Iterable, Iterator
+from array import array
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import Literal, NamedTuple
 from urllib.parse import unquote
 
 from vaeclip import storage
-from vaeclip.corpus.images import fetch, image_url, is_image_name
+from vaeclip.corpus.claims import CERTAIN, Claim
+from vaeclip.corpus.images import fetch, image_url, is_image_name, is_inside
+from vaeclip.corpus.listings import Listings, comparable
 from vaeclip.corpus.rows import Located
 from vaeclip.errors import redact
 
+_ABSOLUTE = re.compile("/|[A-Za-z]:/")
+_IMAGE_FORMAT_IN_QUERY = re.compile(r"[?&](format|fm)=(jpe?g|png|webp|gif)\b")  # as in Twitter's addresses
+
+
+class Match(NamedTuple):
+    how: Literal["exact", "loose", "ambiguous", "outside", "missing"]
+    image: Located | None = None
+    claim: Claim | None = None
+    outside: str = ""  # the folder of an image that may not be read
+
+
+@dataclass
+class ImageLog:
+    """How the names of one table were matched."""
+
+    counts: Counter[str] = field(default_factory=Counter)  # by `Match.how`
+    examples: dict[str, str] = field(default_factory=dict)
+    claims: array = field(default_factory=lambda: array("q"))
+    has_loose_claims: bool = False
+    outside: list[str] = field(default_factory=list)  # a few folders that hold all the images that may not be read
+
+    def add(self, name: str, match: Match) -> None:
+        self.counts[match.how] += 1
+        if match.how not in self.examples:
+            self.examples[match.how] = redact(name) + (f" as {match.image.reference}" if match.image else "")
+        if match.claim:
+            self.claims.extend(match.claim)
+            self.has_loose_claims |= match.claim.rank < CERTAIN
+        if match.outside:
+            self.outside = common_folders([*self.outside, match.outside])
+
 
 class ImageFinder:
-    """Finds a name as a path beside its table or under the root, and else by its file name alone.
+    """Finds a name as a path beside its table, under the root or under an image root, and else by its file name.
 
-    One serves all the sources that a worker reads. Listings go into a temporary database, as they may name millions.
+    One serves all the sources that a worker reads. `sources` are the names of all the corpus's sources.
     """
 
-    def __init__(self, root: str) -> None:
-        self.root, self.own_prefix = root, redact(root) + "/"
-        self.listings = sqlite3.connect("", check_same_thread=False)
-        self.listings.execute("create table stamps (folder, name, stamp, primary key (folder, name)) without rowid")
-        self.listed: set[str] = set()
-        self.walked = False
-        self._find = functools.lru_cache(2**14)(self._search)
+    def __init__(self, root: str, image_roots: Sequence[str] = (), sources: Collection[str] = ()) -> None:
+        self.root, self.image_roots, self.listings = root, list(image_roots), Listings(root)
+        self.own_prefix = redact(root) + "/"
+        self.readable = [storage.canonical(folder or "/") for folder in (root, *image_roots)]
+        self.table_folders = {folder for name in sources for folder in comparable(name).split("/")[:-1]}
+        self.table_stems = {_stem(name) for name in sources}
+        self.root_has_tables = any("/" not in name for name in sources)
+        self._match = functools.lru_cache(2**14)(self._search)
 
-    def __call__(self, names: Iterable[str], folder: str) -> dict[str, Located | None]:
-        """`folder` is that of the table which names them."""
-        paths = {
-            name: name.replace("\\", "/").removeprefix("file://").removeprefix(self.own_prefix) for name in set(names)
-        }
-        if not storage.is_local(self.root):
-            self._list(reference for path in paths.values() for reference in _candidates(path, folder))
-        return {name: self._find(path, folder) for name, path in paths.items()}
+    def prepare(self, names: Iterable[str], table: str) -> None:
+        """List the remote folders that these names lead to, several at a time."""
+        if not all(map(storage.is_local, self.readable)):
+            references = (reference for name in names for reference in self._candidates(_as_path(name), table))
+            self.listings.list_folders_of(image_url(self.root, reference) for reference in references)
 
-    def _search(self, path: str, folder: str) -> Located | None:
+    def match(self, image: str | Located, table: str) -> Match:
+        """An image that a reader has found itself needs only a check that no link leads it out of the corpus."""
+        if isinstance(image, str):
+            return self._match(image, table)
+        return Match("exact", image) if is_inside(image.reference) else self._if_readable(Match("exact", image), table)
+
+    def _candidates(self, path: str, table: str) -> list[str]:
+        """The references that a path may stand for as it is written, likeliest first."""
+        if path.startswith(self.own_prefix):
+            return [posixpath.normpath(path.removeprefix(self.own_prefix))]
         if "://" in path:
-            return self._by_name(unquote(re.split("[?#]", path)[0]), exact_folders=False)
-        for reference in _candidates(path, folder):
-            if stamp := self._stamp(reference):
-                return Located(reference, stamp)
-        # A path from another machine says little about folders here. A relative one must match in all of them, or
-        # a missing fake/1.jpg would be taken for real/1.jpg.
-        return self._by_name(posixpath.normpath(path), exact_folders=not re.match("/|[A-Za-z]:/", path))
+            return [path] if any(storage.is_within(path, folder) for folder in self.image_roots) else []
+        if path.startswith("/"):  # a corpus in an object store means nothing on this machine by such a path
+            return [posixpath.normpath(path)] if any(map(storage.is_local, self.readable)) else []
+        folders = dict.fromkeys([posixpath.dirname(table), ""])
+        relative = [posixpath.normpath(posixpath.join(folder, path)) for folder in folders]
+        return relative + [image_url(folder, posixpath.normpath(path)) for folder in self.image_roots]
 
-    def _stamp(self, reference: str) -> str | None:
-        url = image_url(self.root, reference)
-        if storage.is_local(self.root):
-            return _local_stamp(url)
-        self._list([reference])
-        found = self.listings.execute("select stamp from stamps where folder = ? and name = ?", posixpath.split(url))
-        return next(found, [None])[0]
+    def _search(self, name: str, table: str) -> Match:
+        path = _as_path(name)
+        for reference in self._candidates(path, table):
+            if image := self._located(reference):
+                return self._if_readable(Match("exact", image, self._exact_claim(reference, path, table)), table)
+        return self._if_readable(self._by_name(path.removeprefix(self.own_prefix), table), table)
 
-    def _list(self, references: Iterable[str]) -> None:
-        """In an object store, one request lists a thousand files."""
-        urls = (image_url(self.root, reference) for reference in references if not reference.startswith("/"))
-        folders = list({posixpath.dirname(url) for url in urls} - self.listed)
-        for folder, entries in zip(folders, storage.each(storage.listing, folders)):
-            files = ((folder, name, storage.stamp(entry)) for name, entry in entries.items() if entry["type"] == "file")
-            self.listings.executemany("insert into stamps values (?, ?, ?)", files)
-            self.listed.add(folder)
+    def _exact_claim(self, reference: str, path: str, table: str) -> Claim:
+        """A table in a subfolder that falls back on the root yields to a table at the root that names the same file."""
+        fell_back = "/" in table and reference == posixpath.normpath(path) and not reference.startswith("/")
+        if fell_back and self.root_has_tables and comparable(reference).partition("/")[0] not in self.table_folders:
+            return Claim.of(reference, path, CERTAIN - 1)
+        return Claim.of(reference)
 
-    def _by_name(self, name: str, exact_folders: bool) -> Located | None:
-        *folders, file = _comparable(name).split("/")
-        depths = {}
-        for path in self._paths_named(file):
-            pairs = zip(reversed(folders), reversed(_comparable(path).split("/")[:-1]))
-            depths[path] = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
-        needed = max([*depths.values(), len(folders) if exact_folders else 0])
-        found = [path for path, depth in depths.items() if depth == needed]
+    def _by_name(self, path: str, table: str) -> Match:
+        is_foreign = "://" in path or _ABSOLUTE.match(path) is not None  # from the web, or from another machine
+        name = unquote(re.split("[?#]", path)[0]) if "://" in path else posixpath.normpath(path)
+        if is_foreign and not is_image_name(name) and not _IMAGE_FORMAT_IN_QUERY.search(path):
+            return Match("missing")  # the address of a page, such as .../status/7, is not 7.png
+        *folders, file = comparable(name).split("/")
+        namesakes = self.listings.paths_named(file)
+        depths = {found: _shared_folders(folders, found) for found in namesakes}
+        # A foreign path says little about folders here. A relative one must match in all of them, or a missing
+        # fake/1.jpg would be taken for real/1.jpg.
+        fitting = [found for found in namesakes if is_foreign or depths[found] == len(folders)]
+        if not fitting:
+            return Match("missing")
+
+        # What lies in another table's folder is that table's: day2/posts.csv does not get day1/images/1.png.
+        spelt = {*folders, *comparable(table).split("/")[:-1], _stem(table)}
+        fitting = [found for found in fitting if not (_folders(found) - spelt) & self.table_folders]
+        depth = max((depths[found] for found in fitting), default=0)
+        best = [found for found in fitting if depths[found] == depth]
         # Copies of one image in several folders are common. Different files with one name are not guessed between.
-        if len(found) > 1 and len({content for _, content in fetch(self.root, found[:8])}) > 1:
-            return None
-        return Located(found[0], stamp) if found and (stamp := self._stamp(found[0])) else None
+        if not best or (len(best) > 1 and not self._are_copies(best)) or not (image := self._located(best[0])):
+            return Match("ambiguous")
 
-    def _paths_named(self, file: str) -> list[str]:
-        """The images under the root that have this name, with or without their extension."""
-        if not self.walked:
-            self.listings.execute("create table names (name, path)")
-            self.listings.executemany("insert into names values (?, ?)", self._names())
-            self.listings.execute("create index by_name on names (name, path)")
-            self.walked = True
-        found = self.listings.execute("select path from names where name = ?", [os.fsencode(file)])
-        return sorted((os.fsdecode(path) for (path,) in found), key=lambda path: (path.split("/")[:-1], path))
+        if (_folders(best[0]) - spelt) & self.table_stems:  # val.csv may use train/1.png unless train.csv does too
+            return Match("loose", image, Claim.of(best[0], f"{table} {path}", -1))
+        if not is_foreign and _is_below_and_spelt_alike(best[0], name, table):
+            return Match("loose", image, Claim.of(best[0]))
+        return Match("loose", image, Claim.of(best[0], path.removeprefix("https:").removeprefix("http:"), depth))
 
-    def _names(self) -> Iterator[tuple[bytes, bytes]]:
-        for path in filter(is_image_name, storage.walk(self.root)):
-            name = _comparable(path.rpartition("/")[2])
-            for key in (name, name.rpartition(".")[0]):
-                yield os.fsencode(key), os.fsencode(path)
+    def _are_copies(self, references: list[str]) -> bool:
+        contents = (content for _, content in fetch(self.root, references))
+        first = next(contents)
+        return all(content == first for content in contents)
+
+    def _located(self, reference: str) -> Located | None:
+        stamp = None if is_inside(reference) else self.listings.stamp(image_url(self.root, reference))
+        return Located(reference, stamp) if stamp else None
+
+    def _if_readable(self, match: Match, table: str) -> Match:
+        """A table may come from anyone. It must not pull other pictures on this machine into reports."""
+        if not match.image:
+            return match
+        folder = self.listings.real_folder(image_url(self.root, match.image.reference))
+        if any(storage.is_within(folder, readable) for readable in self.readable):
+            return match
+        # A corpus may be put together from links to folders. What lies beside a table there is still its own.
+        if storage.is_within(folder, self.listings.canonical_folder(posixpath.dirname(f"{self.root}/{table}"))):
+            return match
+        return Match("outside", outside=folder)
 
 
-def _candidates(path: str, folder: str) -> list[str]:
-    """The references that a path may stand for, likeliest first."""
-    bases = [] if "://" in path else [folder, ""] if folder else [""]
-    return [posixpath.normpath(posixpath.join(base, path)) for base in bases]
+@dataclass
+class TableImages:
+    """Finds the images of one source, and keeps a log of how. `unseated` are its claims that do not stand."""
+
+    finder: ImageFinder
+    table: str
+    unseated: Collection[Claim] = ()
+    log: ImageLog = field(default_factory=ImageLog)
+
+    def __call__(self, posts: list[list[str | Located]]) -> list[list[str | Located]]:
+        """Each post's images, where one that was not found stays a name."""
+        self.finder.prepare((image for images in posts for image in images if isinstance(image, str)), self.table)
+        return [list(map(self._find, images)) for images in posts]
+
+    def _find(self, image: str | Located) -> str | Located:
+        match = self.finder.match(image, self.table)
+        if match.claim in self.unseated:
+            match = Match("ambiguous")
+        name = image if isinstance(image, str) else image.reference
+        self.log.add(name, match)
+        return match.image or name
 
 
-def _comparable(path: str) -> str:
-    return unicodedata.normalize("NFC", path).casefold()
+def common_folders(folders: Iterable[str]) -> list[str]:
+    """A few folders that together hold all of `folders`. None is widened to a whole disk or to all of /home."""
+    by_top: dict[tuple[str, ...], list[str]] = {}
+    for folder in folders:
+        parts = folder.split("/")
+        top = tuple(parts[:3])
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(by_top.get(top, parts), parts))
+        by_top[top] = [part for part, _ in shared]
+    return sorted("/".join(parts) for parts in by_top.values())
 
 
-def _local_stamp(path: str) -> str | None:
-    try:
-        found = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None
-    except OSError:
-        if len(path) > 4000 or any(len(os.fsencode(part)) > 255 for part in path.split("/")):
-            return None
-        return storage.current_stamp(path)  # tries again, and fails the job if the fault lasts
-    return f"{found.st_size}-{found.st_mtime}" if stat.S_ISREG(found.st_mode) else None
+def _as_path(name: str) -> str:
+    return name.replace("\\", "/").removeprefix("file://")
+
+
+def _stem(table: str) -> str:
+    return comparable(posixpath.basename(table)).partition(".")[0]
+
+
+def _folders(reference: str) -> set[str]:
+    return set(comparable(reference).split("/")[:-1])
+
+
+def _shared_folders(folders: list[str], reference: str) -> int:
+    """How many folders the two paths have in common, counted back from the file."""
+    pairs = zip(reversed(folders), reversed(comparable(reference).split("/")[:-1]))
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+
+def _is_below_and_spelt_alike(reference: str, name: str, table: str) -> bool:
+    """Whether a table has only shortened the path of one of its own files, by leading folders or the extension."""
+    is_below = reference.startswith(table[: table.rfind("/") + 1])
+    return is_below and any(f"/{path}".endswith(f"/{name}") for path in (reference, reference.rpartition(".")[0]))

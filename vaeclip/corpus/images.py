@@ -1,6 +1,6 @@
 """The images that a cell names, and the bytes behind a reference.
 
-A reference is a path relative to the corpus's root, an absolute path, `x.tar::bytes:OFFSET:SIZE`, or
+A reference is a path relative to the corpus's root, an absolute path or URL, `x.tar::bytes:OFFSET:SIZE`, or
 `x.parquet::row:ROW:POSITION:COLUMN`.
 """
 
@@ -21,7 +21,8 @@ MAX_IMAGE_BYTES = 100 * 2**20
 _BYTES_AT_ONCE = 2**28
 _EXTENSION = r"\.(?:jpe?g|jfif|png|gif|webp|avif|heic|heif|bmp|tiff?)"
 _IMAGE_NAME = re.compile(_EXTENSION + "$", re.IGNORECASE)
-_BETWEEN_NAMES = re.compile(rf"({_EXTENSION})\s*[,;\n]\s*|\s*\|\s*", re.IGNORECASE)
+_BETWEEN_NAMES = re.compile(rf"({_EXTENSION})[^\S\n]*[,;\n]", re.IGNORECASE)
+_LONGEST_NAME = 4096  # no file system has longer paths
 _NO_IMAGE = {"", "null", "none", "nan", "na", "n/a", "-"}
 _INSIDE = re.compile(r"(.*)::(bytes|row):(\d+):(\d+)(?::(.*))?")
 
@@ -44,7 +45,8 @@ def image_names(cell: Any) -> list[str | Located]:
             return image_names(json.loads(text))
         except json.JSONDecodeError:
             return image_names(re.findall("'([^']*)'", text))
-    return [name for name in _BETWEEN_NAMES.sub(r"\1|", text).split("|") if name.lower() not in _NO_IMAGE]
+    names = (name.strip()[:_LONGEST_NAME] for name in _BETWEEN_NAMES.sub(r"\1|", text).split("|"))
+    return [name for name in names if name.lower() not in _NO_IMAGE]
 
 
 def is_inside(reference: str) -> bool:
@@ -53,7 +55,7 @@ def is_inside(reference: str) -> bool:
 
 
 def image_url(root: str, reference: str) -> str:
-    if reference.startswith("/"):
+    if reference.startswith("/") or "://" in reference:
         return reference
     while reference.startswith("../"):
         root, reference = posixpath.dirname(root), reference[3:]

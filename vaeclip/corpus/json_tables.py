@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from vaeclip.corpus.columns import plain
-from vaeclip.corpus.rows import MAX_CELL_CHARACTERS, Rows, Source, text_stream
+from vaeclip.corpus.rows import (
+    MAX_ROW_CHARACTERS,
+    Rows,
+    Source,
+    lines,
+    refuse_many_columns,
+    text_stream,
+    too_deep,
+    too_long,
+)
 from vaeclip.errors import VaeclipError
 from vaeclip.settings import CorpusSettings
 
@@ -18,11 +27,12 @@ _BLANKS = re.compile(r"[\s\ufeff]*")
 
 def read_json(source: Source, settings: CorpusSettings) -> Rows:
     # Any record may bring a new key, or another spelling of one, so the keys take a pass of their own.
+    keys: dict[str, Any] = {}
+    for record in _objects(source.url, settings.encoding):
+        keys |= dict.fromkeys(record)
+        refuse_many_columns(len(keys), source.url)
     first_spelling: dict[str, str] = {}
-    columns = {
-        key: first_spelling.setdefault(plain(key), key)
-        for key in dict.fromkeys(key for record in _objects(source.url, settings.encoding) for key in record)
-    }
+    columns = {key: first_spelling.setdefault(plain(key), key) for key in keys}
 
     def records() -> Iterator[dict[str, Any]]:
         for record in _objects(source.url, settings.encoding):
@@ -44,11 +54,11 @@ def _objects(url: str, encoding: str) -> Iterator[dict[str, Any]]:
 
 def _values(url: str, encoding: str) -> Iterator[tuple[str, Any]]:
     with text_stream(url, encoding) as file:
-        first = _Cursor(file).next_mark()
+        first = _Cursor(file, url).next_mark()
     if not first:
         raise VaeclipError(f"{url} is empty.")
     with text_stream(url, encoding) as file:
-        cursor = _Cursor(file)
+        cursor = _Cursor(file, url)
         try:
             yield from cursor.items() if first == "[" else cursor.lines()
         except json.JSONDecodeError as error:
@@ -56,16 +66,23 @@ def _values(url: str, encoding: str) -> Iterator[tuple[str, Any]]:
                 f"{url}, line {cursor.lines_passed + error.lineno}: not valid JSON ({error.msg}). "
                 "Give one object a line, or one array of objects."
             ) from None
+        except RecursionError:
+            raise too_deep(f"{url}, line {cursor.line}") from None
 
 
 class _Cursor:
     """Reads one value at a time, so that memory follows the largest post and not the file."""
 
-    def __init__(self, file: IO[str]) -> None:
-        self.file, self.text, self.at, self.lines_passed = file, "", 0, 0
+    def __init__(self, file: IO[str], url: str) -> None:
+        self.file, self.url = file, url
+        self.text, self.at, self.lines_passed = "", 0, 0
+
+    @property
+    def line(self) -> int:
+        return self.lines_passed + self.text.count("\n", 0, self.at) + 1
 
     def lines(self) -> Iterator[tuple[str, Any]]:
-        for line in self.file:
+        for line in lines(self.file, self.url):
             if line := line.lstrip("\ufeff").rstrip():
                 yield f"line {self.lines_passed + 1}", parse_json(line)
             self.lines_passed += 1
@@ -100,9 +117,16 @@ class _Cursor:
             try:
                 value, self.at = _DECODER.raw_decode(self.text, self.at)
                 return value
-            except json.JSONDecodeError:  # perhaps only cut by the end of the chunk
-                if len(self.text) - self.at > MAX_CELL_CHARACTERS or not self._read_more():
+            except json.JSONDecodeError as error:  # perhaps only cut by the end of the chunk
+                if len(self.text) - self.at > MAX_ROW_CHARACTERS:
+                    self._refuse_item(error)
+                if not self._read_more():
                     raise
+
+    def _refuse_item(self, error: json.JSONDecodeError) -> None:
+        if error.msg.startswith("Unterminated") or error.pos - self.at > MAX_ROW_CHARACTERS:
+            raise too_long(f"{self.url}, line {self.line}") from None
+        raise error
 
     def _read_more(self) -> bool:
         if more := self.file.read(max(_CHUNK, len(self.text) - self.at)):

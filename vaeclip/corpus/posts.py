@@ -1,18 +1,18 @@
 """Rows of any source, as posts."""
 
 import itertools
-import posixpath
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
 
 from vaeclip.corpus.columns import assign_roles, plain
-from vaeclip.corpus.finder import ImageFinder
+from vaeclip.corpus.finder import ImageFinder, TableImages
 from vaeclip.corpus.images import image_names
 from vaeclip.corpus.labels import class_name
-from vaeclip.corpus.rows import Located, Rows, Source, cell_text
+from vaeclip.corpus.rows import Located, Rows, Source, cell_text, refuse_many_columns, too_deep
 from vaeclip.corpus.sources import READERS
 from vaeclip.errors import VaeclipError, redact
 from vaeclip.settings import CorpusSettings
@@ -55,20 +55,37 @@ _ROWS_AT_ONCE = 256
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def open_source(source: Source, settings: CorpusSettings) -> tuple[Rows, dict[str, str]]:
-    """A source's rows, and the column of each role."""
-    rows = READERS[source.format](source, settings)
+@contextmanager
+def refuse_deep_nesting(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise too_deep(source.url) from None
+
+
+def open_rows(source: Source, settings: CorpusSettings) -> Rows:
+    with refuse_deep_nesting(source):
+        rows = READERS[source.format](source, settings)
+    refuse_many_columns(len(rows.columns), source.url)
+    return rows
+
+
+def column_roles(rows: Rows, source: Source, settings: CorpusSettings) -> dict[str, str]:
     roles = assign_roles(rows.columns, settings, source.url)
     if rows.in_file and not settings.image_column and roles.get("image") not in rows.in_file:
         roles["image"] = rows.in_file[0]
-    return rows, roles
+    return roles
 
 
 def read_posts(
-    source: Source, settings: CorpusSettings, finder: ImageFinder | None = None
+    source: Source, settings: CorpusSettings, find: TableImages | None = None, rows: Rows | None = None
 ) -> tuple[list[str], Iterator[dict[str, Any]]]:
-    """The names of the carried columns, and the posts: the fields of `POST` and those columns, as text."""
-    rows, roles = open_source(source, settings)
+    """The names of the carried columns, and the posts: the fields of `POST` and those columns, as text.
+
+    `rows` are the source's own, if they have been opened already.
+    """
+    rows = rows or open_rows(source, settings)
+    roles = column_roles(rows, source, settings)
     if "text" not in roles and "image" not in roles:
         raise VaeclipError(
             f"{source.url} has no text or image column that I recognise among {rows.columns[:30]}. "
@@ -79,19 +96,18 @@ def read_posts(
         for column in rows.columns
         if column not in roles.values() and column not in rows.in_file
     }
-    find = finder or ImageFinder(source.root)
+    find = find or TableImages(ImageFinder(source.root), source.name)
 
     def posts() -> Iterator[dict[str, Any]]:
         numbered = enumerate(rows.records, 1)
-        while some := list(itertools.islice(numbered, _ROWS_AT_ONCE)):
-            named = [
-                [name if isinstance(name, Located) else _text(name) or "" for name in image_names(cell)]
-                for cell in (row.get(roles.get("image", "")) for _, row in some)
-            ]
-            wanted = (name for names in named for name in names if isinstance(name, str))
-            places = find(wanted, posixpath.dirname(source.name))
-            for (number, row), names in zip(some, named):
-                yield post(number, row, [(places[name] or name) if isinstance(name, str) else name for name in names])
+        with refuse_deep_nesting(source):
+            while some := list(itertools.islice(numbered, _ROWS_AT_ONCE)):
+                named = [
+                    [name if isinstance(name, Located) else _text(name) or "" for name in image_names(cell)]
+                    for cell in (row.get(roles.get("image", "")) for _, row in some)
+                ]
+                for (number, row), images in zip(some, find(named)):
+                    yield post(number, row, images)
 
     def post(number: int, row: dict[str, Any], images: list[Located | str]) -> dict[str, Any]:
         cells = {role: _text(row.get(column)) for role, column in roles.items() if role != "image"}

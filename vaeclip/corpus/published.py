@@ -11,7 +11,7 @@ from vaeclip import storage
 from vaeclip.corpus.columns import assign_roles
 from vaeclip.corpus.delimited import read_delimited
 from vaeclip.corpus.json_tables import parse_json
-from vaeclip.corpus.rows import Rows, Source, text_stream
+from vaeclip.corpus.rows import MAX_ROW_CHARACTERS, Rows, Source, lines, text_stream, too_long
 from vaeclip.errors import VaeclipError
 from vaeclip.settings import CorpusSettings
 
@@ -31,11 +31,12 @@ def read_mediaeval(source: Source, settings: CorpusSettings) -> Rows:
 
     def records() -> Iterator[dict[str, Any]]:
         with text_stream(source.url, settings.encoding, newline="\n") as file:
-            header = next(file, "").strip().split("\t")
+            rows = lines(file, source.url)
+            header = next(rows, "").strip().split("\t")
             roles = assign_roles(header, CorpusSettings(), source.url)
             if not {"id", "text", "image"} <= set(roles):
                 raise VaeclipError(f"{source.url} lacks MediaEval's id, text or image column. Its columns: {header}.")
-            for number, line in enumerate(file, 2):
+            for number, line in enumerate(rows, 2):
                 if not line.strip():
                     continue
                 cells = line.rstrip("\r\n").split("\t")
@@ -61,7 +62,8 @@ def read_weibo(source: Source, settings: CorpusSettings) -> Rows:
 
     def records() -> Iterator[dict[str, Any]]:
         with text_stream(source.url, settings.encoding, newline="\n") as file:
-            for number, line in enumerate(file):
+            rows = lines(file, source.url)
+            for number, line in enumerate(rows):
                 if not line.strip():
                     continue
                 fields = line.strip().split("|")
@@ -72,8 +74,8 @@ def read_weibo(source: Source, settings: CorpusSettings) -> Rows:
                     time = datetime.datetime.fromtimestamp(int(time) / 1000, _BEIJING).strftime("%Y-%m-%d %H:%M")
                 yield {
                     "id": fields[0],
-                    "image": [url for url in next(file, "").strip().split("|") if url != "null"],
-                    "text": next(file, ""),
+                    "image": [url for url in next(rows, "").strip().split("|") if url != "null"],
+                    "text": next(rows, ""),
                     "label": "fake" if kind == "rumor" else "real",
                     "split": split,
                     "timestamp": time,
@@ -100,8 +102,10 @@ def read_fakenewsnet_crawl(source: Source, settings: CorpusSettings) -> Rows:
         if not storage.info(url):
             return {}
         with text_stream(url, settings.encoding) as file:
+            if len(content := file.read(MAX_ROW_CHARACTERS + 1)) > MAX_ROW_CHARACTERS:
+                raise too_long(url)
             try:
-                return parse_json(file.read() or "{}")
+                return parse_json(content or "{}")
             except json.JSONDecodeError as error:
                 raise VaeclipError(f"{url} is not valid JSON ({error}). Crawl it again.") from None
 

@@ -17,7 +17,9 @@ from vaeclip.errors import VaeclipError
 from vaeclip.settings import CorpusSettings
 
 HEADER_SEARCH_ROWS = 30
-MAX_CELL_CHARACTERS = 64 * 2**20  # past this, a quote or a bracket was never closed
+MAX_ROW_CHARACTERS = 16_000_000  # past this, a quote or a bracket was probably never closed
+MAX_COLUMNS = 2500
+_LONGEST_NAME = 1000  # characters of a cell that are read to see whether it names a column
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,29 @@ def text_stream(url: str, encoding: str, newline: str = "") -> Iterator[IO[str]]
         raise VaeclipError(f"Cannot read {url}: {error}") from None
 
 
+def lines(file: IO[str], url: str) -> Iterator[str]:
+    """The lines of a text file. One that is too long is refused before all of it is in memory."""
+    number = 0
+    while line := file.readline(MAX_ROW_CHARACTERS + 1):
+        number += 1
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise too_long(f"{url}, line {number}")
+        yield line
+
+
+def too_long(where: str) -> VaeclipError:
+    return VaeclipError(f"{where} is too long: a row may have {MAX_ROW_CHARACTERS:,} characters. Shorten or remove it.")
+
+
+def too_deep(where: str) -> VaeclipError:
+    return VaeclipError(f"{where} holds JSON that is nested too deeply to read. Remove that post.")
+
+
+def refuse_many_columns(count: int, where: str) -> None:
+    if count > MAX_COLUMNS:
+        raise VaeclipError(f"{where} has over {MAX_COLUMNS:,} columns. Save it without those that you do not need.")
+
+
 def cell_text(value: Any) -> str | None:
     """A cell of any type as the text that a person would have typed."""
     if value is None or isinstance(value, str):
@@ -84,19 +109,22 @@ def cell_text(value: Any) -> str | None:
 
 def header_likeness(cells: Sequence[Any], settings: CorpusSettings) -> tuple[int, int]:
     """Higher for the header than for a title above it or a row below it."""
-    names = {plain(str(cell)) for cell in cells} - {""}
+    names = {plain(str(cell)[:_LONGEST_NAME]) for cell in cells[:MAX_COLUMNS]} - {""}
     known = len(names & known_names(settings))
     return known, len(names) if known else 0
 
 
 def header_names(cells: Sequence[Any], settings: CorpusSettings, where: str) -> list[str]:
-    names: list[str] = []
-    for position, cell in enumerate(cells):
-        name = (cell_text(cell) or "").strip("\ufeff").strip()
-        repeated = plain(name) in map(plain, names)
-        if repeated and plain(name) in known_names(settings):
+    """Excel pads a header with blank cells up to its last column that was ever formatted, so those do not count."""
+    texts = [(cell_text(cell) or "").strip("\ufeff").strip() for cell in cells]
+    refuse_many_columns(max((position + 1 for position, text in enumerate(texts) if text), default=0), where)
+    names, taken, known = [], set(), known_names(settings)
+    for position, name in enumerate(texts[:MAX_COLUMNS]):
+        repeated = plain(name) in taken
+        if repeated and plain(name) in known:
             raise VaeclipError(f"{where} has two columns called {name!r}. Rename one.")
         names.append(f"{name or 'column'}_{position + 1}" if repeated or not name else name)
+        taken.add(plain(names[-1]))
     return names
 
 

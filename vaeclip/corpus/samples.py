@@ -11,7 +11,7 @@ from typing import Any
 from vaeclip import storage
 from vaeclip.corpus.images import is_image_name
 from vaeclip.corpus.json_tables import parse_json
-from vaeclip.corpus.rows import Located, Rows, Source
+from vaeclip.corpus.rows import MAX_ROW_CHARACTERS, Located, Rows, Source, too_long
 from vaeclip.errors import VaeclipError
 from vaeclip.settings import CorpusSettings
 
@@ -31,7 +31,7 @@ def read_tar(source: Source, settings: CorpusSettings) -> Rows:
                 if is_image_name(name):
                     yield key, name, Located(f"{source.name}::bytes:{member.offset_data}:{member.size}", stamp)
                 elif name.lower().endswith(_SIDECARS) and (content := tar.extractfile(member)):
-                    yield key, name, content.read()
+                    yield key, name, content.read(MAX_ROW_CHARACTERS + 1)
             # tarfile takes a file cut between two members for a whole one.
             file.seek(tar.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -46,7 +46,11 @@ def read_tar(source: Source, settings: CorpusSettings) -> Rows:
 def read_sample_folder(source: Source, settings: CorpusSettings) -> Rows:
     def members() -> Iterator[Member]:
         files = {name: entry for name, entry in storage.visible(source.url).items() if entry["type"] != "directory"}
-        contents = storage.each(storage.read, [f"{source.url}/{n}" for n in files if n.lower().endswith(_SIDECARS)])
+        sidecars = [name for name in files if name.lower().endswith(_SIDECARS)]
+        for name in sidecars:
+            if files[name]["size"] > MAX_ROW_CHARACTERS:
+                raise too_long(f"{source.url}/{name}")
+        contents = storage.each(storage.read, [f"{source.url}/{name}" for name in sidecars])
         for name, entry in files.items():
             key = source.name + posixpath.splitext(name)[0]
             if is_image_name(name):
@@ -64,6 +68,8 @@ def _posts(members: Iterable[Member], source: Source, settings: CorpusSettings) 
         if isinstance(content, Located):
             post["image"].append(content)
             continue
+        if len(content) > MAX_ROW_CHARACTERS:
+            raise too_long(f"{source.url}: {name}")
         try:
             text = content.decode(settings.encoding)
             fields = parse_json(text) if name.lower().endswith(".json") else None

@@ -18,6 +18,7 @@ from vaeclip.corpus.rows import Reader, Source
 from vaeclip.corpus.samples import read_sample_folder, read_tar
 from vaeclip.corpus.spreadsheets import read_workbook
 from vaeclip.errors import VaeclipError
+from vaeclip.manifest import MANIFEST, WORK, own_files, read_manifest
 
 READERS: dict[str, Reader] = {
     "delimited": read_delimited,
@@ -44,7 +45,6 @@ _BY_NAME = {
 # What exporters leave beside the data.
 _BOOKKEEPING = re.compile(r"(^|/)(_[^/]*|[^/]*_stats\.json|dataset_(infos?|dict)\.json|state\.json)$")
 _NOT_DATA = ("mlruns", "mlartifacts", "_temporary")  # the last holds the half-written parts of a Spark job
-_OUR_MANIFEST = re.compile(rb'{\s*"kind": "\w+",\s*"format_version"')
 _FORMS = "CSV, TSV, JSON, JSON Lines, xlsx, Parquet or tar files, or images with captions in .txt files"
 
 
@@ -62,7 +62,15 @@ def find_sources(corpus: str) -> list[Source]:
     sources = _in_folders(corpus, [""]) if entry else _matching(corpus)
     if not sources:
         raise VaeclipError(f"Found no posts in {corpus}. A corpus is made of {_FORMS}.")
-    return sorted(sources, key=lambda source: source.name)
+    return sorted(_each_file_once(sources), key=lambda source: source.name)
+
+
+def _each_file_once(sources: list[Source]) -> list[Source]:
+    """A link such as `latest -> day1` gives a second path to the same posts. The path without a link is kept."""
+    root = storage.canonical(sources[0].root or "/").rstrip("/")
+    places = {source: storage.canonical(source.url) for source in sources}
+    direct_first = sorted(sources, key=lambda s: (places[s] != f"{root}/{s.name}".rstrip("/"), s.name))
+    return list({places[source]: source for source in reversed(direct_first)}.values())
 
 
 def _format(name: str) -> str | None:
@@ -87,12 +95,13 @@ def _matching(pattern: str) -> list[Source]:
     root = posixpath.dirname(re.split(r"[*?\[]", pattern)[0])
     tables: dict[str, Source] = {}
     matched: set[str] = set()
+    folders = _Folders(root)
     level = {("", tuple(pattern.removeprefix(root).strip("/").split("/")))}
     while places := sorted(level):
         level = set()
-        for (prefix, parts), (below, files, _) in zip(places, _contents(root, [prefix for prefix, _ in places])):
+        for (prefix, parts), (below, files, _) in zip(places, folders.contents([prefix for prefix, _ in places])):
             if parts[0] == "**":
-                level |= {(f"{prefix}{name}/", parts) for name in below if name not in _NOT_DATA}
+                level |= {(inner, parts) for inner in folders.to_enter(prefix, below)}
                 level.add((prefix, parts[1:] or ("*",)))
             elif parts[1:]:
                 level |= {(f"{prefix}{name}/", parts[1:]) for name in fnmatch.filter(below, parts[0])}
@@ -109,13 +118,14 @@ def _matching(pattern: str) -> list[Source]:
 
 def _in_folders(root: str, level: list[str]) -> list[Source]:
     sources: dict[str, Source] = {}
+    folders = _Folders(root)
     while prefixes := level:
         level = []
-        for prefix, (below, files, sidecars) in zip(prefixes, _contents(root, prefixes)):
+        for prefix, (below, files, sidecars) in zip(prefixes, folders.contents(prefixes)):
             if _is_crawl(f"{root}/{prefix}", below):
                 sources[prefix] = Source(root, prefix, "fakenewsnet-crawl", len(below) * 2**12)
                 continue
-            level += [f"{prefix}{name}/" for name in below if name not in _NOT_DATA]
+            level += folders.to_enter(prefix, below)
             if sidecars:
                 sources[prefix] = Source(root, prefix, "samples", sidecars * 2**12)
             for name, entry in files.items():
@@ -141,21 +151,35 @@ def _is_crawl(folder: str, below: list[str]) -> bool:
     )
 
 
-def _contents(root: str, prefixes: list[str]) -> Iterator[tuple[list[str], dict[str, Any], int]]:
-    """For each folder: its subfolders, the files that may be tables, and how many are the sidecars of an image."""
-    urls = [f"{root}/{prefix}".rstrip("/") for prefix in prefixes]
-    for url, entries in zip(urls, storage.each(storage.scan, urls)):
-        below, files, image_stems = [], {}, array("q")  # eight bytes an image, since there may be millions
-        for name, entry in entries:
-            if entry["type"] == "directory":
-                below.append(name)
-            elif is_image_name(name):
-                image_stems.append(hash(name.rpartition(".")[0]))
-            else:
-                files[name] = entry
-        stems = {name: hash(name.rpartition(".")[0]) for name in files if name.lower().endswith((".txt", ".json"))}
-        shared = set(stems.values()).intersection(image_stems)
-        others = [name for name in files if stems.get(name) not in shared]
-        tables = {name: files[name] for name in others if not _BOOKKEEPING.search(name)}
-        is_our_output = "_manifest.json" in files and _OUR_MANIFEST.match(storage.read(f"{url}/_manifest.json"))
-        yield ([], {}, 0) if is_our_output else (sorted(below), tables, len(files) - len(others))
+class _Folders:
+    """Lists the folders of a corpus from the top down, leaving out the files that vaeclip wrote there."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.links = storage.FolderLinks()
+        self.our_files: set[str] = set()
+
+    def to_enter(self, prefix: str, below: list[str]) -> list[str]:
+        inner = (prefix + name for name in below if name not in _NOT_DATA)
+        return [f"{folder}/" for folder in inner if self.links.leads_somewhere_new(f"{self.root}/{folder}")]
+
+    def contents(self, prefixes: list[str]) -> Iterator[tuple[list[str], dict[str, Any], int]]:
+        """For each folder: its subfolders, the files that may be tables, and how many are the sidecars of an image."""
+        urls = [f"{self.root}/{prefix}".rstrip("/") for prefix in prefixes]
+        for prefix, url, entries in zip(prefixes, urls, storage.each(storage.scan, urls)):
+            below, files, image_stems = [], {}, array("q")  # eight bytes an image, since there may be millions
+            for name, entry in entries:
+                if entry["type"] == "directory":
+                    below.append(name)
+                elif is_image_name(name):
+                    image_stems.append(hash(name.rpartition(".")[0]))
+                else:
+                    files[name] = entry
+            if MANIFEST in files:
+                self.our_files.update(prefix + name for name in own_files(url, read_manifest(url)))
+            files = {name: entry for name, entry in files.items() if prefix + name not in self.our_files}
+            stems = {name: hash(name.rpartition(".")[0]) for name in files if name.lower().endswith((".txt", ".json"))}
+            shared = set(stems.values()).intersection(image_stems)
+            others = [name for name in files if stems.get(name) not in shared]
+            tables = {name: files[name] for name in others if not _BOOKKEEPING.search(name)}
+            yield sorted(set(below) - {WORK}), tables, len(files) - len(others)

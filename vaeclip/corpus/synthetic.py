@@ -52,5 +52,6 @@ def write_demo_corpus(folder: str) -> str:
             writer.writerow(
                 [f"{name}-{number}", text, image, "fake" if fake else "real", "train" if place % 3 else "test"]
             )
-    storage.write(f"{folder}/posts.csv", table.getvalue().encode())
+    if not storage.info(f"{folder}/posts.csv"):  # one that is there may have been edited
+        storage.write(f"{folder}/posts.csv", table.getvalue().encode())
     return f"{folder}/posts.csv"

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn.functional import normalize
 
-from vaeclip import storage
+from vaeclip import cache, storage
 from vaeclip.encoder import probes
 from vaeclip.encoder.checkpoint import Checkpoint
 from vaeclip.encoder.pixels import Inputs, Preprocessor
@@ -27,7 +27,16 @@ _BATCH = {"cpu": {"image": 4, "text": 8}, "cuda": {"image": 128, "text": 256}}
 def load_model(checkpoint: Checkpoint) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModel.from_pretrained(checkpoint.folder, dtype=torch.float32).eval()
+    model, loading = transformers.AutoModel.from_pretrained(
+        checkpoint.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+    )
+    # transformers fills whatever a checkpoint lacks with random numbers. The scale of the logits is in no embedding.
+    if missing := sorted(name for name in loading["missing_keys"] if not name.startswith("logit_")):
+        raise VaeclipError(
+            f"The encoder {checkpoint.name} is missing {len(missing):,} weights, such as {missing[0]}. Use a "
+            "checkpoint with both towers: a classifier or a single tower will not do."
+        )
+    return model.eval()
 
 
 def twin(model: Any) -> Any:
@@ -121,7 +130,7 @@ class Backbone:
             hardware = graph_version()
         else:
             hardware = torch.cuda.get_device_name()
-        memo = storage.cache_folder("precision") / storage.digest(self.checkpoint.weights, hardware, torch.__version__)
+        memo = cache.folder("precision") / storage.digest(self.checkpoint.weights, hardware, torch.__version__)
         if memo.exists():
             return self._use(memo.read_text())
         images, texts = probes.TO_CHECK.inputs(self.preprocessor, self.windower).values()
@@ -135,7 +144,7 @@ class Backbone:
                 continue
             if all(cosine.mean() >= FIDELITY_MEAN and cosine.min() >= FIDELITY_WORST for cosine in cosines):
                 break
-        storage.write(str(memo), precision.encode())
+        cache.remember(memo, precision.encode())
         return precision
 
     def _use(self, precision: str) -> str:

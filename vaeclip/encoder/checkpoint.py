@@ -10,13 +10,15 @@ from typing import Any
 
 from filelock import FileLock
 
-from vaeclip import storage
-from vaeclip.errors import VaeclipError, redact
-from vaeclip.store.outputs import MANIFEST, Output
+from vaeclip import cache, storage
+from vaeclip.errors import DamagedFile, VaeclipError, redact
+from vaeclip.manifest import read_manifest
+from vaeclip.store.outputs import Output
 
 FAMILIES = ("clip", "chinese_clip", "siglip", "siglip2")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,20 @@ def find_checkpoint(name: str, weights: str | None = None) -> Checkpoint:
         folder = _download(name)
     else:
         raise VaeclipError(f"The encoder {name} is neither a folder nor a hub name. Point --encoder at one.")
-    if (folder / MANIFEST).exists():
-        Output.open(str(folder), "encoder")  # refuses one that `finetune` has not finished
+    checksums = {}
+    if (read_manifest(str(folder)) or {}).get("kind") == "encoder":
+        checksums = Output.open(str(folder), "encoder").manifest.get("files", {})  # refuses an unfinished one
     if not (folder / "config.json").exists() or not _weight_files(folder):
         raise VaeclipError(f"The encoder {name} is not a transformers checkpoint: it lacks config.json or weights.")
     config = json.loads((folder / "config.json").read_bytes())
     if config.get("model_type") not in FAMILIES:
         raise VaeclipError(f"The encoder {name} is of type {config.get('model_type')!r}, not one of {FAMILIES}.")
-    checkpoint = Checkpoint(name, folder, _fingerprint(_weight_files(folder)), config)
+    if not any((folder / file).exists() for file in _VOCABULARIES):
+        raise VaeclipError(
+            f"The encoder {name} has no tokenizer files, such as tokenizer.json, so all texts would look alike to it. "
+            "Save its tokenizer beside it."
+        )
+    checkpoint = Checkpoint(name, folder, _fingerprint(_weight_files(folder), checksums), config)
     if weights not in (None, checkpoint.weights):
         raise VaeclipError(
             f"The encoder {name} has other weights than the ones that this model or store was made with."
@@ -82,24 +90,28 @@ def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
-def _fingerprint(files: list[Path]) -> str:
-    memo = storage.cache_folder("weights") / storage.digest(
+def _fingerprint(files: list[Path], checksums: dict[str, str | None]) -> str:
+    """Weights that `finetune` wrote are also checked against its `checksums`, whenever they are new or have changed."""
+    memo = cache.folder("weights") / storage.digest(
         [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns, file.stat().st_ctime_ns) for file in files]
     )
-    if not memo.exists():
-        total = hashlib.sha256()
-        for file in files:
-            with file.open("rb") as content:
-                total.update(hashlib.file_digest(content, "sha256").digest())
-        storage.write(str(memo), total.hexdigest().encode())
-    return memo.read_text()
+    if memo.exists():
+        return memo.read_text()
+    total = hashlib.sha256()
+    for file in files:
+        if checksums.get(file.name) and checksums[file.name] != storage.file_checksum(str(file)):
+            raise DamagedFile.at(str(file))
+        with file.open("rb") as content:
+            total.update(hashlib.file_digest(content, "sha256").digest())
+    cache.remember(memo, total.hexdigest().encode())
+    return total.hexdigest()
 
 
 def _download(name: str) -> Path:
     """A hub model is fetched once. After that the hub is not contacted."""
     from huggingface_hub import snapshot_download
 
-    memo = storage.cache_folder("hub") / storage.digest(name)
+    memo = cache.folder("hub") / storage.digest(name)
     if memo.exists() and _weight_files(folder := Path(memo.read_text())):
         return folder
     try:
@@ -109,13 +121,13 @@ def _download(name: str) -> Path:
                 break
     except Exception as error:  # the hub client raises its own errors and those of its HTTP library
         raise VaeclipError(f"The encoder {name} is no folder here, and the hub did not give it: {error}") from None
-    storage.write(str(memo), str(folder).encode())
+    cache.remember(memo, str(folder).encode())
     return folder
 
 
 def _copy(url: str) -> Path:
     files = {name: storage.stamp(entry) for name, entry in storage.visible(url).items() if entry["type"] == "file"}
-    folder = storage.cache_folder(f"encoders/{storage.digest(redact(url), files)}")
+    folder = cache.folder(f"encoders/{storage.digest(redact(url), files)}")
     with FileLock(f"{folder}.lock"):
         for name in files:
             if not (folder / name).exists():

@@ -3,11 +3,14 @@
 Each store keeps the phrases' embeddings, so that training needs no encoder.
 """
 
-import json
+from collections.abc import Collection
 
 import numpy as np
 
 from vaeclip import storage
+from vaeclip.errors import DamagedFile
+from vaeclip.store.outputs import Output
+from vaeclip.store.writer import Writer
 
 CUES_FILE = "_cues.json"
 CUES = {
@@ -31,8 +34,23 @@ CUES = {
 }
 
 
-def read_cue(store: str) -> np.ndarray:
+def read_cue(store: Output) -> np.ndarray:
     """[width]: the direction from plain to doctored."""
-    cues = json.loads(storage.read(f"{store}/{CUES_FILE}"))
+    cues = store.read_json(CUES_FILE)
     doctored, plain = (np.mean(list(cues[kind].values()), axis=0) for kind in ("doctored", "plain"))
     return (doctored - plain).astype(np.float32)
+
+
+def has_cues(writer: Writer, intact: Collection[str]) -> bool:
+    """Whether the store that is being written has its cues already, published or in the draft."""
+    places = [writer.draft]
+    if writer.same_job and CUES_FILE in writer.own and (CUES_FILE in intact or not writer.own[CUES_FILE]):
+        places.append(writer.url)
+    for folder in places:
+        if storage.info(f"{folder}/{CUES_FILE}"):
+            try:
+                read_cue(Output(folder, {}))
+            except DamagedFile:
+                return False
+            return True
+    return False

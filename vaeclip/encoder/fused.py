@@ -11,7 +11,7 @@ from filelock import FileLock
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from vaeclip import storage
+from vaeclip import cache, storage
 from vaeclip.encoder import graph, probes
 
 
@@ -45,7 +45,7 @@ class FusedBlocks(nn.Module):
             "ENABLE_HYPER_THREADING": True,
         }
         key = storage.digest(weights, shape, bool(int8), bf16, dot_products, causal, pooled, threads, graph_version())
-        path = storage.cache_folder("compiled") / f"{key}.blob"
+        path = cache.folder("compiled") / f"{key}.blob"
         core = ov.Core()
         with FileLock(f"{path}.lock"):
             if path.exists():
@@ -54,7 +54,7 @@ class FusedBlocks(nn.Module):
                 statistics = int8() if int8 else None
                 model = graph.block_graph(blocks.layers, blocks.config, shape, statistics, dot_products, causal, pooled)
                 self.compiled = core.compile_model(model, "CPU", options)
-                storage.write(str(path), self.compiled.export_model().getbuffer())
+                cache.remember(path, self.compiled.export_model().getbuffer())
         self.local = threading.local()
 
     def forward(self, inputs_embeds: torch.Tensor, **_: Any) -> BaseModelOutput:

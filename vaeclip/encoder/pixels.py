@@ -1,6 +1,5 @@
 """Pictures to an encoder's input. Pixels stay uint8 until they are on the encoder's device."""
 
-import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch.nn.functional import interpolate
 
 from vaeclip.encoder.checkpoint import Checkpoint
 from vaeclip.encoder.decode import as_seen, decode
+from vaeclip.store.parts import image_hash
 
 Inputs = dict[str, torch.Tensor]
 # Decoding a JPEG at less than this multiple of the encoder's input size moves embeddings past the fidelity bar.
@@ -43,7 +43,7 @@ class Preprocessor:
         if checkpoint.family == "siglip2":  # NaFlex: each image gets a grid of patches of its own shape
             from transformers import AutoImageProcessor
 
-            self.patcher = AutoImageProcessor.from_pretrained(checkpoint.folder)
+            self.patcher = AutoImageProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
 
     def __call__(self, source: bytes | Image.Image) -> Picture:
         if isinstance(source, bytes):
@@ -55,7 +55,7 @@ class Preprocessor:
         inputs = {"pixel_values": pixels}
         if self.patcher:
             inputs = {name: batch[0] for name, batch in self.patcher([image], return_tensors="pt").items()}
-        return Picture(hashlib.sha256(content).hexdigest()[:32], perceptual_hash(pixels), inputs)
+        return Picture(image_hash(content), perceptual_hash(pixels), inputs)
 
     def _resize(self, image: Image.Image) -> torch.Tensor:
         """[side, side, 3] uint8"""

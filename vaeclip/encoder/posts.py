@@ -1,6 +1,5 @@
 """Posts to embeddings, in two steps so that decoding can run on other machines than the encoder."""
 
-import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
@@ -13,7 +12,7 @@ from PIL import Image
 from vaeclip.encoder.backbone import Backbone
 from vaeclip.encoder.decode import UnusableImage
 from vaeclip.encoder.pixels import Inputs, Picture, Preprocessor
-from vaeclip.store.parts import embedding_column
+from vaeclip.store.parts import embedding_column, text_hash
 from vaeclip.threads import compute
 
 MAX_TEXT_CHARACTERS = 200_000
@@ -71,7 +70,7 @@ class PostEncoder:
 
     def __call__(self, posts: list[Content]) -> dict[str, pa.Array]:
         """The store's columns of status, embeddings and hashes."""
-        text_hashes = [post.text and hashlib.sha256(post.text.encode()).hexdigest()[:32] for post in posts]
+        text_hashes = [text_hash(post.text) for post in posts]
         image_hashes = [[picture.hash for picture in post.pictures] for post in posts]
         text_keys, image_keys = list(map(_text_key, text_hashes)), list(map(_image_key, image_hashes))
         vectors = self._recall([*text_keys, *image_keys])
@@ -122,8 +121,8 @@ def _image_key(hashes: list[str]) -> str:
     return "image " + " ".join(hashes) if hashes else ""
 
 
-def _text_key(text_hash: str | None) -> str:
-    return f"text {text_hash}" if text_hash else ""
+def _text_key(hashed: str | None) -> str:
+    return f"text {hashed}" if hashed else ""
 
 
 def pool(vectors: np.ndarray, weights: list[int]) -> np.ndarray:

@@ -22,6 +22,7 @@ from vaeclip.store.plan import Task, read_staged
 class DecodedShard:
     task: Task
     part: str
+    images_gone: int  # since the corpus was read
     posts: pa.Table
     contents: list[Content]
 
@@ -31,7 +32,7 @@ class ShardDecoder:
         self.preprocessor, self.threads = Preprocessor(find_checkpoint(encoder, weights)), threads
 
     def __call__(self, task: Task) -> DecodedShard:
-        posts = read_staged(task)
+        posts = read_staged(task.staged, task.shard.name)
         found, missing = posts["images"].to_pylist(), posts["missing_images"].to_pylist()
         wanted = (reference for references in found for reference in references[:MAX_IMAGES_A_POST])
         _refuse_rewritten(task)
@@ -50,7 +51,7 @@ class ShardDecoder:
             found = [[name for name in names if name not in gone] for names in found]
             for column, values in (("images", found), ("missing_images", missing)):
                 posts = posts.drop_columns(column).append_column(column, pa.array(values, posts[column].type))
-        return DecodedShard(task, part, posts, contents)
+        return DecodedShard(task, part, len(gone), posts, contents)
 
 
 def _refuse_rewritten(task: Task) -> None:
@@ -70,10 +71,10 @@ class ShardEncoder:
     def __call__(self, given: Task | DecodedShard) -> dict[str, Any]:
         shard = self.decode(given) if isinstance(given, Task) else given
         task, posts = shard.task, shard.posts
-        for part in task.retired:
-            self.encode.remember(read_part(f"{task.store}/{part}", EMBEDDINGS + HASHES))
-        if not storage.info(f"{task.store}/{CUES_FILE}"):
-            self._write_cues(task.store)
+        for url, checksum in task.reusable.items():
+            self.encode.remember(read_part(url, EMBEDDINGS + HASHES, checksum))
+        if task.writes_cues:
+            self._write_cues(task.draft)
         columns = {
             name: posts[name] for name in ("id", "text", "label", "split", "group", "key", "images", "missing_images")
         }
@@ -81,12 +82,12 @@ class ShardEncoder:
         for name in task.carried:
             columns[name] = posts[name] if name in posts.column_names else pa.nulls(len(posts), pa.string())
         part = pa.table(columns, metadata={"precision": self.encode.backbone.precision})
-        write_part(f"{task.store}/{shard.part}", part)
-        return summarise(shard.part, part) | {"planned": task.part}
+        checksum = write_part(f"{task.target if shard.part == task.part else task.draft}/{shard.part}", part)
+        return summarise(shard.part, part) | {"checksum": checksum, "planned": task.part, "gone": shard.images_gone}
 
-    def _write_cues(self, store: str) -> None:
+    def _write_cues(self, folder: str) -> None:
         def embedded(phrases: list[str]) -> dict[str, list[float]]:
             vectors = self.encode([Content.of(phrase, []) for phrase in phrases])["text_embedding"]
             return dict(zip(phrases, vectors.cast(pa.list_(pa.float32())).to_pylist()))
 
-        storage.write_json(f"{store}/{CUES_FILE}", {kind: embedded(phrases) for kind, phrases in CUES.items()})
+        storage.write_json(f"{folder}/{CUES_FILE}", {kind: embedded(phrases) for kind, phrases in CUES.items()})

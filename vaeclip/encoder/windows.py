@@ -7,14 +7,22 @@ from transformers import AutoTokenizer
 
 from vaeclip.encoder.checkpoint import Checkpoint
 from vaeclip.encoder.pixels import Inputs
+from vaeclip.errors import VaeclipError
 
 # Chinese-CLIP's BERT has 512 positions, but it was trained on 52.
 _CHINESE_CLIP_TOKENS = 52
+_FEWEST_WORDS = 5
 
 
 class Windower:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder)
+        self.tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        # Without its vocabulary, transformers makes a tokenizer that knows only the special tokens.
+        if len(self.tokenizer) <= len(self.tokenizer.added_tokens_decoder) + _FEWEST_WORDS:
+            raise VaeclipError(
+                f"The tokenizer of the encoder {checkpoint.name} has no vocabulary, so all texts would look alike to "
+                "it. Save its tokenizer files beside it."
+            )
         self.lock = threading.Lock()
         # SigLIP saw lower-cased text, padded to full length, with no mask. Its tokenizers do not all know that.
         self.siglip = checkpoint.family.startswith("siglip")

@@ -16,8 +16,10 @@ from vaeclip.evaluation.baselines import Baselines
 from vaeclip.evaluation.retrieval import PAIR_COLUMNS, pair_recalls
 from vaeclip.grouping.duplicates import duplicate_groups, near_copies
 from vaeclip.grouping.fingerprints import FINGERPRINTS, describe, has_image, has_text, identity, image_ids
+from vaeclip.settings import EvaluateSettings
 from vaeclip.store.labelled import Labelled
-from vaeclip.store.parts import Store, read_part
+from vaeclip.store.outputs import Output
+from vaeclip.store.parts import Store, read_named
 from vaeclip.threads import compute
 
 MOST_FOR_RETRIEVAL = 25_000
@@ -39,12 +41,15 @@ class Assessment:
     probabilities: dict[str, np.ndarray]  # of the model, and of each baseline
 
 
-def assess(store: Store, labelled: Labelled | None, model: str, other: str | None, slice_by: str | None) -> Assessment:
+def assess(
+    store: Store, labelled: Labelled | None, model: Output, other: Output | None, settings: EvaluateSettings
+) -> Assessment:
     """`labelled` is None for a model without classes."""
-    detector, rival = Detector.load(model), Detector.load(other) if other else None
+    detector = Detector.load(model.url, allow_fusion=settings.allow_fusion)
+    rival = Detector.load(other.url, allow_fusion=settings.allow_fusion) if other else None
     if rival and rival.classes != detector.classes:
         raise VaeclipError(f"The models have different classes: {detector.classes} and {rival.classes}.")
-    column = store.column(slice_by) if slice_by else None
+    column = store.column(settings.slice_by) if settings.slice_by else None
     rows, labels = np.arange(store.rows), np.zeros(store.rows, dtype=np.int64)
     if labelled:
         if not labelled.labels:
@@ -56,10 +61,10 @@ def assess(store: Store, labelled: Labelled | None, model: str, other: str | Non
 
     posts = describe(store, rows, ["key", "group", *filter(None, [column])])
     usable = has_image(posts) | has_text(posts) if detector.classes else has_image(posts) & has_text(posts)
-    known = read_part(f"{model}/posts.parquet")
+    known = read_named(model, "posts.parquet")
     trained_on = was_trained_on(posts, known)
     if other:
-        trained_on |= was_trained_on(posts, read_part(f"{other}/posts.parquet", ["key", "post", "side"]))
+        trained_on |= was_trained_on(posts, read_named(other, "posts.parquet", ["key", "post", "side"]))
     kept = usable & ~trained_on
     if not kept.any():
         raise VaeclipError(
@@ -95,6 +100,9 @@ def assess(store: Store, labelled: Labelled | None, model: str, other: str | Non
         found["calibration_error"] = metrics.calibration_error(labels > 0, 1 - ours[:, 0])
         found["confusion"] = metrics.Scored(labels, ours).confusion().tolist()
         found["thresholds"] = detector.card["thresholds"]
+        suspect = labels > 0
+        found["test_thresholds"] = metrics.threshold_table(suspect, 1 - ours[:, 0], np.ones(len(rows)), suspect.mean())
+        found["threshold_gaps"] = metrics.threshold_gaps(found["thresholds"], found["test_thresholds"], suspect)
         slices = _slices(posts, lengths, copied["any"], column)
         found["slices"] = {
             name: {
@@ -130,7 +138,7 @@ def was_trained_on(posts: pa.Table, known: pa.Table) -> np.ndarray:
 
 
 def _score(
-    store: Store, rows: np.ndarray, model: str, detector: Detector, rival: Detector | None
+    store: Store, rows: np.ndarray, model: Output, detector: Detector, rival: Detector | None
 ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
     """Each post's similarity, the length of its text, and its probabilities."""
     baselines = Baselines.load(model, store.width, len(detector.classes)) if detector.classes else None

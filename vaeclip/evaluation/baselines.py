@@ -17,6 +17,7 @@ from vaeclip import storage
 from vaeclip.grouping.splits import deal
 from vaeclip.model.linear import Views, apply_logistic, fit_logistic, has_view
 from vaeclip.model.ngrams import BUCKETS
+from vaeclip.store.outputs import Output
 
 _PENALTIES = (0.3, 3.0, 30.0)
 _FOLDS = 3
@@ -36,9 +37,9 @@ class Baselines(nn.Module):
         self.biases = nn.ParameterDict({name: nn.Parameter(torch.zeros(classes), False) for name in sizes})
 
     @classmethod
-    def load(cls, model: str, width: int, classes: int) -> "Baselines":
+    def load(cls, model: Output, width: int, classes: int) -> "Baselines":
         baselines = cls(width, classes)
-        baselines.load_state_dict(safetensors.torch.load(storage.read(f"{model}/baselines.safetensors")))
+        baselines.load_state_dict(safetensors.torch.load(model.read("baselines.safetensors")))
         return baselines
 
     def save(self, model: str) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from vaeclip import storage
+from vaeclip import cache
 from vaeclip.evaluation.review import spreadsheet
 from vaeclip.store.outputs import Output
-from vaeclip.store.parts import read_parts
+from vaeclip.store.parts import read_blocks
 
 MOST_CHANGES = 100_000
 _ROWS_AT_ONCE = 50_000
@@ -30,7 +30,7 @@ def compare_verdicts(old: Output, new: Output) -> tuple[list[dict[str, Any]], by
     rows = max(sum(part["rows"] for part in scores.manifest["parts"]) for scores in (old, new))
     buckets = min(1 + rows // _ROWS_AT_ONCE, _MOST_BUCKETS)
     counts, changed = Counter[tuple[str, str]](), None
-    with tempfile.TemporaryDirectory(dir=storage.cache_folder("compare")) as folder:
+    with tempfile.TemporaryDirectory(dir=cache.folder("compare")) as folder:
         for was, now in zip(_by_id(old, Path(folder, "old"), buckets), _by_id(new, Path(folder, "new"), buckets)):
             if was.empty and now.empty:
                 continue
@@ -52,7 +52,7 @@ def _by_id(scores: Output, stem: Path, buckets: int) -> Iterator[pd.DataFrame]:
     """The verdicts, dealt on disk into buckets by a hash of the id. Rows keep their order within a bucket."""
     with ExitStack() as files:
         writers = [files.enter_context(pa.ipc.new_stream(f"{stem}-{n}", _VERDICTS)) for n in range(buckets)]
-        for verdicts in _blocks(scores):
+        for verdicts in read_blocks(scores, _VERDICTS.names, _ROWS_AT_ONCE):
             places = np.fromiter(map(hash, verdicts["id"].to_pylist()), np.int64) % buckets
             for number, writer in enumerate(writers):
                 writer.write_table(verdicts.filter(places == number))
@@ -60,13 +60,3 @@ def _by_id(scores: Output, stem: Path, buckets: int) -> Iterator[pd.DataFrame]:
         with pa.OSFile(f"{stem}-{number}") as file:
             verdicts = pa.ipc.open_stream(file).read_pandas().fillna("(no score)")
         yield verdicts.assign(repeat=verdicts.groupby("id", sort=False).cumcount())
-
-
-def _blocks(scores: Output) -> Iterator[pa.Table]:
-    parts: list[pa.Table] = []
-    for part in read_parts(scores, _VERDICTS.names):
-        if sum(map(len, parts)) >= _ROWS_AT_ONCE:
-            yield pa.concat_tables(parts).combine_chunks()
-            parts = []
-        parts.append(part)
-    yield pa.concat_tables(parts).combine_chunks()

@@ -9,6 +9,8 @@ THRESHOLDS = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 PREVALENCES = (0.01, 0.05, 0.2)
 HEADLINE = ("accuracy", "auc", "macro_f1", "average_precision")
 _BINS = 10
+_LARGE_GAP = 0.1  # between a rate on validation posts and the same rate on test posts
+_RATES = {"false_positive_rate": "false-positive rate", "recall": "recall"}
 _FEWEST_GROUPS = 5  # with fewer, an interval would only mislead
 
 
@@ -120,6 +122,32 @@ def threshold_table(
             }
         )
     return table
+
+
+def threshold_gaps(
+    validation: list[dict[str, Any]], test: list[dict[str, Any]], suspect: np.ndarray
+) -> list[dict[str, Any]]:
+    """Where test is worse than validation by more than chance explains. The usual threshold of .5 comes first."""
+    posts = {"recall": suspect.sum(), "false_positive_rate": (~suspect).sum()}
+    gaps = []
+    for expected, found in zip(validation, test):
+        for rate in _RATES:
+            before, now = expected[rate], found[rate]
+            if before is None or now is None:
+                continue
+            middle = (before + now) / 2
+            standard_error = (middle * (1 - middle) / posts[rate]) ** 0.5
+            worse_by = before - now if rate == "recall" else now - before
+            if worse_by > max(_LARGE_GAP, 3 * standard_error):
+                gaps.append({"threshold": expected["threshold"], "rate": rate, "validation": before, "test": now})
+    return sorted(gaps, key=lambda gap: (abs(gap["threshold"] - 0.5), -abs(gap["test"] - gap["validation"])))
+
+
+def describe_gap(gap: dict[str, Any]) -> str:
+    return (
+        f"The validation figures do not hold on these posts: at threshold {gap['threshold']}, the "
+        f"{_RATES[gap['rate']]} is {gap['test']:.2f} here and was {gap['validation']:.2f} on validation."
+    )
 
 
 def _intervals(replicates: np.ndarray) -> list[list[float] | None]:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from vaeclip.detector import NEEDS
 from vaeclip.evaluation.assessment import Assessment
 from vaeclip.evaluation.figures import Plots
+from vaeclip.evaluation.metrics import describe_gap
 from vaeclip.evaluation.pages import example_posts, one_a_group, render
 from vaeclip.grouping.fingerprints import as_matrix, embedding_bits
 from vaeclip.grouping.neighbours import SIGN_BITS, nearest_codes
@@ -41,7 +42,10 @@ def report_page(assessment: Assessment) -> bytes:
     if matcher and len(cosines):
         plots.mixture(cosines, Mixture(*matcher.mixture.tolist()), detector.ensemble.settings.gmm_threshold)
     plots.training(detector.card["history"])
-    return render("report.html", metrics=assessment.metrics, card=detector.card, plots=plots, examples=examples)
+    gap = next(map(describe_gap, assessment.metrics.get("threshold_gaps", [])), None)
+    return render(
+        "report.html", metrics=assessment.metrics, card=detector.card, gap=gap, plots=plots, examples=examples
+    )
 
 
 def _examples(assessment: Assessment, order: np.ndarray) -> list[dict[str, Any]]:

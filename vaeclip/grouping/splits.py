@@ -85,3 +85,9 @@ def check_sides(sides: np.ndarray, labels: np.ndarray, classes: list[str], how: 
                 f"The {how} leaves {name} with {held}. Split another way (see --split and --split-by), or label "
                 "more posts that do not share an image or a text."
             )
+    in_train = np.bincount(labels[sides == TRAIN], minlength=len(classes))
+    if unseen := [name for name, posts in zip(classes, in_train) if not posts]:
+        raise VaeclipError(
+            f"The {how} leaves no post of the class {unseen[0]!r} in train, so it cannot be learned. Split another "
+            "way (see --split and --split-by), label more such posts, or leave those labels blank."
+        )

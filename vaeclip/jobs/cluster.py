@@ -16,6 +16,7 @@ from unittest import mock
 from vaeclip import NO_TELEMETRY, storage
 from vaeclip.errors import VaeclipError
 from vaeclip.jobs import console
+from vaeclip.manifest import WORK
 from vaeclip.settings import JobSettings
 from vaeclip.threads import cores
 
@@ -117,8 +118,8 @@ class Shared:
 
         proofs = {url: url for url in inputs if storage.is_local(url)}
         if marked := out and storage.is_local(out):
-            # A folder of the same name on another disk would pass a test of existence. Finishing removes the mark.
-            proofs[str(out)] = f"{out}/.tmp-{uuid.uuid4().hex}"
+            # A folder of the same name on another disk would pass a test of existence. Publishing removes the mark.
+            proofs[str(out)] = f"{out}/{WORK}/proof-{uuid.uuid4().hex}"
             storage.write(proofs[str(out)], b"")
         shared, nodes = cls(proofs), _nodes()
         places: list[dict[str, Any]] = [
@@ -131,7 +132,7 @@ class Shared:
         probe = ray.remote(lambda: shared.refusal())
         for refusal in filter(None, ray.get([probe.options(**place).remote() for place in places if proofs])):
             if marked:
-                storage.remove(proofs[str(out)])
+                storage.remove_file(proofs[str(out)])
             raise refusal
         return shared
 

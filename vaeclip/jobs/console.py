@@ -8,17 +8,17 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from vaeclip import storage
-from vaeclip.errors import VaeclipError, redact
+from vaeclip import cache
+from vaeclip.errors import VaeclipError, printable
 
 results = Console(markup=False, highlight=False, emoji=False)
 notices = Console(stderr=True, markup=False, highlight=False, emoji=False)
@@ -26,14 +26,27 @@ log_file: Path | None = None  # set while the libraries' output is being capture
 
 
 def say(message: str) -> None:
-    results.print(redact(message), soft_wrap=True)
+    results.print(printable(message), soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    notices.print(printable(f"warning: {message}"), soft_wrap=True)
+
+
+def show_repairs(folder: str, names: list[str]) -> None:
+    if names:
+        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+        say(f"Writing again what is damaged or missing: {folder}/{names[0]}{more}.")
 
 
 def show_table(header: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-    table = Table(*header, box=None, pad_edge=False)
+    table = Table(*map(printable, header), box=None, pad_edge=False)
     for row in rows:
         table.add_row(
-            *("-" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else str(cell) for cell in row)
+            *(
+                "-" if cell is None else f"{cell:.3f}" if isinstance(cell, float) else printable(str(cell))
+                for cell in row
+            )
         )
     results.print(table)
 
@@ -74,7 +87,10 @@ def progress(phase: str, total: int, unit: str) -> Iterator[Callable[[int], None
 def calm(command: str) -> Iterator[None]:
     """For the command line: send all that the libraries print, from Python or C++, to a log file."""
     global log_file
-    log_file = storage.cache_folder("logs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{os.getpid()}.log"
+    try:
+        log_file = cache.folder("logs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{command}-{os.getpid()}.log"
+    except VaeclipError as error:
+        _stop(f"error: {error}", 1)
     results.file, notices.file = (os.fdopen(os.dup(number), "w", errors="replace") for number in (1, 2))
     source, sink = os.pipe()
     for number in (1, 2):
@@ -82,8 +98,11 @@ def calm(command: str) -> Iterator[None]:
     logging.basicConfig(level=logging.WARNING)
 
     def copy(path: Path) -> None:
-        with open(source, errors="replace") as lines, path.open("w", buffering=1) as log:
-            log.writelines(map(redact, lines))
+        with open(source, errors="replace") as lines:
+            with suppress(OSError), path.open("w", buffering=1) as log:
+                log.writelines(map(printable, lines))
+            for _ in lines:  # the log's disk is full, and the libraries must not block on their next line
+                pass
 
     threading.Thread(target=copy, args=(log_file,), daemon=True).start()
     try:
@@ -94,7 +113,7 @@ def calm(command: str) -> Iterator[None]:
     except KeyboardInterrupt:
         _stop("Interrupted. The same command continues from here.", 130)
     except Exception as error:
-        log_file.with_suffix(".traceback").write_text(redact(traceback.format_exc()))
+        cache.remember(log_file.with_suffix(".traceback"), printable(traceback.format_exc()).encode(errors="replace"))
         cause = f"{type(error).__name__}: {str(error).strip()[-600:]}"
         _stop(f"error: {cause}\nDetails: {log_file} and its .traceback", 1)
 
@@ -124,6 +143,6 @@ def _insistent_interrupts() -> Iterator[None]:
             raise KeyboardInterrupt
 
 
-def _stop(message: str, code: int) -> None:
-    notices.print(redact(message), soft_wrap=True)
+def _stop(message: str, code: int) -> NoReturn:
+    notices.print(printable(message), soft_wrap=True)
     sys.exit(code)

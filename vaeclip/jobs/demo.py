@@ -6,8 +6,9 @@ from typing import Any
 from vaeclip import storage
 from vaeclip.corpus.synthetic import write_demo_corpus
 from vaeclip.jobs import console
-from vaeclip.jobs.run import run
-from vaeclip.settings import DemoSettings
+from vaeclip.jobs.run import run_steps
+from vaeclip.jobs.tracking import UI_COMMAND
+from vaeclip.settings import DemoSettings, RunSettings
 
 
 def demo(out: storage.PathLike = "vaeclip-demo", **settings: Any) -> dict[str, Any]:
@@ -17,13 +18,15 @@ def demo(out: storage.PathLike = "vaeclip-demo", **settings: Any) -> dict[str, A
         "This corpus is synthetic: stock photos, with posts from templates. Its figures say nothing of real posts."
     )
     corpus = write_demo_corpus(f"{storage.absolute(out)}/synthetic-corpus")
-    metrics = run(corpus, out, workers=1, **chosen.model_dump())
+    metrics = run_steps(
+        corpus, storage.absolute(out), RunSettings.of(chosen.model_dump() | {"workers": 1}), corpus_is_ours=True
+    )
     folder = shlex.quote(str(out))
     console.say(
         "\nNext:\n"
         "  vaeclip run YOUR_POSTS.csv --out results    # with columns text, image and label\n"
         f"  vaeclip audit {folder}/store --out {folder}/audit\n"
         f"  vaeclip tune {folder}/store --out {folder}/tuned --trials 8\n"
-        "  mlflow ui"
+        f"  {UI_COMMAND}"
     )
     return metrics

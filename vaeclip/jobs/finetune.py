@@ -1,15 +1,25 @@
 """`vaeclip finetune`: corpus -> store (for its split) -> prepared inputs on Ray Data -> Ray Train -> a checkpoint."""
 
+import hashlib
+import json
 from functools import partial
 from typing import Any
 
 from vaeclip import storage
-from vaeclip.encoder.checkpoint import find_checkpoint
+from vaeclip.corpus.finder import ImageFinder, TableImages
+from vaeclip.corpus.label_tables import PossibleLabels
+from vaeclip.corpus.posts import open_rows, read_posts
+from vaeclip.corpus.rows import Source
+from vaeclip.encoder.checkpoint import Checkpoint, find_checkpoint
 from vaeclip.jobs import cluster, console
-from vaeclip.jobs.embed import embed_sources, encoder_pool, open_corpus
-from vaeclip.jobs.tracking import tracked
-from vaeclip.settings import CorpusSettings, FinetuneSettings, MatcherSettings, SplitSettings
+from vaeclip.jobs.embed import corpus_inputs, embed_sources, encoder_pool, open_corpus
+from vaeclip.jobs.tracking import Run, tracked
+from vaeclip.jobs.train import label_inputs
+from vaeclip.manifest import MANIFEST
+from vaeclip.settings import CorpusSettings, FinetuneSettings, LabelColumnSettings, MatcherSettings, SplitSettings
 from vaeclip.store.outputs import Output
+from vaeclip.store.parts import Store
+from vaeclip.store.writer import Writer, writing
 
 
 def finetune(corpus: storage.PathLike, out: storage.PathLike, **settings: Any) -> list[dict[str, Any]]:
@@ -19,52 +29,75 @@ def finetune(corpus: storage.PathLike, out: storage.PathLike, **settings: Any) -
     """
     chosen, corpus, out = FinetuneSettings.of(settings), storage.absolute(corpus), storage.absolute(out)
     sources, checkpoint = open_corpus(corpus, chosen), find_checkpoint(chosen.encoder)
-    files = storage.digest([(source.name, source.size) for source in sources])
+    label_settings = chosen.model_copy(update=chosen.for_label_table())
     job = {
         "corpus": corpus,
-        "files": files,
+        "posts or labels": _content(sources, chosen),
         "encoder": checkpoint.weights,
         "layers": chosen.layers,
         "precision": chosen.precision,
     }
-    output = Output.claim(
-        out, "encoder", job | chosen.only(CorpusSettings, SplitSettings, MatcherSettings), chosen.overwrite
-    )
+    job |= chosen.only(CorpusSettings, SplitSettings, LabelColumnSettings, MatcherSettings)
+    inputs = [corpus, *corpus_inputs(sources, checkpoint, chosen), *label_inputs(chosen)]
+    with writing(out, "encoder", job, chosen.overwrite, inputs) as writer:
+        damaged = writer.damaged()
+        console.show_repairs(out, damaged)
+        if damaged or not writer.is_finished():
+            with tracked("finetune") as run:
+                # Kept among the checkpoints, so that a job that fails later need not embed again.
+                embedding = chosen.model_copy(update={"overwrite": True, "allow_removals": True})
+                store = embed_sources(
+                    corpus, sources, f"{writer.checkpoints}/store", checkpoint, embedding, on_start=writer.announce
+                )
+                history = _train(writer, store, sources[0], checkpoint, label_settings, run)
+                writer.publish(history=history, started_from=checkpoint.describe())
+                run.log_file(f"{out}/{MANIFEST}")
+        writer.clear_work()
+        history = Output.open(out, "encoder").manifest["history"]
+    _show(history, out)
+    return history
 
+
+def _content(sources: list[Source], settings: FinetuneSettings) -> str:
+    """A digest that changes with any post, image or label. Reading them takes little beside training on them."""
+    total = hashlib.sha256()
+    finder = ImageFinder(sources[0].root, settings.image_root, [source.name for source in sources])
+    for source in sources:
+        rows = open_rows(source, settings)
+        if len(sources) > 1 and PossibleLabels.recognise(source, rows, settings):
+            total.update(f"{storage.file_checksum(source.url)}".encode())
+            continue
+        for post in read_posts(source, settings, TableImages(finder, source.name), rows)[1]:
+            total.update(json.dumps(post).encode())
+    return storage.digest(total.hexdigest(), list(map(storage.file_checksum, label_inputs(settings))))
+
+
+def _train(
+    writer: Writer, store: Store, source: Source, checkpoint: Checkpoint, settings: FinetuneSettings, run: Run
+) -> list[dict[str, Any]]:
     from vaeclip.jobs.workers import train_anywhere
     from vaeclip.training.finetuning import Finetuning, Preparer
     from vaeclip.training.selection import select
 
-    if not output.complete:
-        with tracked("finetune") as run:
-            output.save(complete=False)
-            store = embed_sources(
-                corpus, sources, f"{out}/_training/store", checkpoint, chosen.model_copy(update={"overwrite": True})
-            )
-            selection, _, notes = select(
-                store, chosen.model_copy(update={"id_column": None, "label_column": None}), pairs_only=True
-            )
-            console.say("\n".join([*notes, selection.summary()]))
-            scratch = f"{out}/_training/{selection.key}"
-            plan = Finetuning.plan(selection, chosen, checkpoint, sources[0].root, scratch)
+    selection, _, notes = select(store, settings, pairs_only=True)
+    console.say("\n".join([*notes, selection.summary()]))
+    scratch = f"{writer.checkpoints}/{selection.key}"
+    plan = Finetuning.plan(selection, settings, checkpoint, source.root, scratch)
 
-            here = chosen.workers == 0
-            shared = None if here else cluster.connect(out, sources[0].url)
-            pending = [chunk for chunk in plan.chunks() if not storage.info(plan.url(chunk))]
-            with console.progress("prepare", len(pending), "chunks") as advance:
-                for _ in cluster.spread(pending, encoder_pool(partial(Preparer, plan), chosen, here), on=shared):
-                    advance(1)
-            with console.progress("finetune", chosen.matcher_epochs + 1, "epochs") as advance:
+    here = settings.workers == 0
+    shared = None if here else cluster.connect(writer.url, source.url, *settings.image_root)
+    pending = [chunk for chunk in plan.chunks() if not plan.is_prepared(chunk)]
+    with console.progress("prepare", len(pending), "chunks") as advance:
+        for _ in cluster.spread(pending, encoder_pool(partial(Preparer, plan), settings, here), on=shared):
+            advance(1)
+    storage.remove_tree(writer.draft)  # a stopped run may have saved other files than this one will
+    with console.progress("finetune", settings.matcher_epochs + 1, "epochs") as advance:
 
-                def report(record: dict[str, Any]) -> None:
-                    run.log_epoch(record)
-                    advance(1)
+        def report(record: dict[str, Any]) -> None:
+            run.log_epoch(record)
+            advance(1)
 
-                history = train_anywhere(chosen, here, partial(plan.train, out), scratch, report, cpu_hungry=True)
-            output.finish(history=history, started_from=checkpoint.describe())
-            run.log_file(f"{out}/_manifest.json")
-    _show(output.manifest["history"], out)
-    return output.manifest["history"]
+        return train_anywhere(settings, here, partial(plan.train, writer.draft), scratch, report, cpu_hungry=True)
 
 
 def _show(history: list[dict[str, Any]], out: str) -> None:

@@ -1,26 +1,33 @@
 """Models in MLflow: logged as a pyfunc without pickling, and found again by URI."""
 
-import json
 import os
+import sqlite3
 import tempfile
+from collections.abc import Collection
 from typing import Any
 
-from vaeclip import __version__, storage
+from vaeclip import __version__, cache, storage
 from vaeclip.errors import VaeclipError
 from vaeclip.jobs.tracking import Run, tracking_uri
-from vaeclip.store.outputs import MANIFEST, Output
+from vaeclip.manifest import FILES_OF_KIND, MANIFEST
+from vaeclip.model.allowed import refuse_unallowed_fusion
+from vaeclip.store.outputs import Output
 
-_FILES = ("model.json", "weights.safetensors", "baselines.safetensors", "posts.parquet", MANIFEST)
 
-
-def open_model(model: storage.PathLike) -> Output:
+def open_model(model: storage.PathLike, allow_fusion: Collection[str] = ()) -> Output:
     """A model folder, or a copy of what a runs:/ or models:/ URI names."""
     name = os.fspath(model)
-    if not name.startswith(("runs:/", "models:/")):
-        return Output.open(storage.absolute(name), "model")
+    opened = (
+        _download(name) if name.startswith(("runs:/", "models:/")) else Output.open(storage.absolute(name), "model")
+    )
+    refuse_unallowed_fusion(read_card(opened)["settings"]["fusion"], allow_fusion, name)
+    return opened
+
+
+def _download(name: str) -> Output:
     import mlflow
 
-    with tempfile.TemporaryDirectory(dir=storage.cache_folder("models")) as folder:
+    with tempfile.TemporaryDirectory(dir=cache.folder("models")) as folder:
         try:
             copy = mlflow.artifacts.download_artifacts(
                 name,
@@ -28,38 +35,42 @@ def open_model(model: storage.PathLike) -> Output:
                 tracking_uri=tracking_uri(),
                 registry_uri=os.environ.get("MLFLOW_REGISTRY_URI", tracking_uri()),
             )
-        except (mlflow.exceptions.MlflowException, OSError) as error:
-            raise VaeclipError(f"Cannot fetch {name} from MLflow at {tracking_uri()}: {error}") from None
+        except (mlflow.exceptions.MlflowException, OSError, sqlite3.Error) as error:
+            raise VaeclipError(f"Cannot fetch {name} from MLflow: {error}. Check MLFLOW_TRACKING_URI.") from None
         if not os.path.exists(f"{copy}/data/model/{MANIFEST}"):
             raise VaeclipError(f"{name} is not a vaeclip model. A run's model is at runs:/RUN_ID/model.")
         downloaded = Output.open(f"{copy}/data/model", "model")
-        kept = str(storage.cache_folder("models") / downloaded.manifest["id"])
-        copy_model(downloaded.url, kept)
+        kept = str(cache.folder("models") / storage.digest(downloaded.manifest))
+        copy_model(downloaded, kept)
     return Output.open(kept, "model")
 
 
-def copy_model(source: str, target: str) -> None:
-    for name in _FILES:
-        if storage.info(f"{source}/{name}"):
-            storage.write(f"{target}/{name}", storage.read(f"{source}/{name}"))
+def copy_model(model: Output, target: str) -> None:
+    for name in FILES_OF_KIND["model"]:
+        if model.checksum(name) or storage.info(f"{model.url}/{name}"):
+            storage.write(f"{target}/{name}", model.read(name))
+    storage.write_json(f"{target}/{MANIFEST}", model.manifest)
 
 
-def log_model(run: Run, model: str) -> None:
-    import mlflow.pyfunc
+def log_model(run: Run, model: Output) -> None:
+    def write(client: Any, run_id: str) -> None:
+        import mlflow.pyfunc
 
-    with tempfile.TemporaryDirectory() as folder:
-        copy_model(model, f"{folder}/model")
-        mlflow.pyfunc.save_model(
-            f"{folder}/pyfunc",
-            loader_module=__name__,
-            data_path=f"{folder}/model",
-            pip_requirements=[f"vaeclip=={__version__}"],
-        )
-        run.client.log_artifacts(run.id, f"{folder}/pyfunc", "model")
+        with tempfile.TemporaryDirectory() as folder:
+            copy_model(model, f"{folder}/model")
+            mlflow.pyfunc.save_model(
+                f"{folder}/pyfunc",
+                loader_module=__name__,
+                data_path=f"{folder}/model",
+                pip_requirements=[f"vaeclip=={__version__}"],
+            )
+            client.log_artifacts(run_id, f"{folder}/pyfunc", "model")
+
+    run.record(write)
 
 
-def read_card(model: str) -> dict[str, Any]:
-    return json.loads(storage.read(f"{model}/model.json"))
+def read_card(model: Output) -> dict[str, Any]:
+    return model.read_json("model.json")
 
 
 class _Pyfunc:
@@ -70,10 +81,7 @@ class _Pyfunc:
         """Takes a table with a `text` column, an `image` column, or both."""
         import pandas as pd
 
-        posts = pd.DataFrame(model_input)
-        if "text" not in posts and "image" not in posts:
-            raise VaeclipError(f"The input needs a column called text or image, but has {list(posts.columns)}.")
-        return self.detector.predict(posts.get("text"), posts.get("image"), **params or {}).set_axis(posts.index)
+        return self.detector.predict(pd.DataFrame(model_input), **params or {})
 
 
 def _load_pyfunc(path: str) -> _Pyfunc:

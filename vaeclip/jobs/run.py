@@ -1,45 +1,65 @@
 """`vaeclip run`: embed, train, evaluate and score, as one MLflow run."""
 
+from collections import Counter
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from vaeclip import storage
-from vaeclip.corpus.labels import order_classes
-from vaeclip.corpus.sources import find_sources
+from vaeclip.corpus.label_tables import read_label_tables
+from vaeclip.corpus.labels import order_classes, refuse_small_classes
 from vaeclip.encoder.checkpoint import find_checkpoint
-from vaeclip.jobs.embed import embed_sources, open_corpus
+from vaeclip.jobs.embed import corpus_inputs, embed_sources, open_corpus
 from vaeclip.jobs.evaluate import evaluate
 from vaeclip.jobs.score import score
+from vaeclip.jobs.staging import Plan
 from vaeclip.jobs.tracking import tracked
-from vaeclip.jobs.train import train
+from vaeclip.jobs.train import check_fusion, label_inputs, train
 from vaeclip.settings import EvaluateSettings, JobSettings, RunSettings, TrainSettings, VerdictSettings
 from vaeclip.store.parts import stored_column
-from vaeclip.store.plan import Shard
+from vaeclip.store.writer import refuse_inputs_inside, reserve
 
 
 def run(corpus: storage.PathLike, out: storage.PathLike, **settings: Any) -> dict[str, Any]:
     """Write store/, model/, scores/, metrics.json and report.html under `out`. Returns the metrics."""
-    chosen, out = RunSettings.of(settings), storage.absolute(out)
-    corpus, store, model = storage.absolute(corpus), f"{out}/store", f"{out}/model"
-    sources = open_corpus(corpus, chosen)
-    if chosen.labels:
-        find_sources(storage.absolute(chosen.labels))
-    # Here the column options describe the corpus, so a --labels table must use the usual names.
-    for_labels = {"id_column": None, "label_column": None}
-    with tracked("run"):
-        embed_sources(
-            corpus, sources, store, find_checkpoint(chosen.encoder), chosen, check=partial(_check, corpus, chosen)
-        )
-        train(store, model, **chosen.only(TrainSettings) | for_labels)
-        metrics = evaluate(store, model, out, **chosen.only(EvaluateSettings) | for_labels)
-        score(store, model, f"{out}/scores", **chosen.only(JobSettings, VerdictSettings))
+    return run_steps(storage.absolute(corpus), storage.absolute(out), RunSettings.of(settings))
+
+
+def run_steps(corpus: str, out: str, chosen: RunSettings, corpus_is_ours: bool = False) -> dict[str, Any]:
+    """`corpus_is_ours` lets the demo keep its own corpus beside its results."""
+    store, model, scores = (f"{out}/{name}" for name in ("store", "model", "scores"))
+    sources, labels = open_corpus(corpus, chosen), label_inputs(chosen)
+    check_fusion(chosen.fusion)
+    checkpoint = find_checkpoint(chosen.encoder)
+    if not corpus_is_ours:
+        refuse_inputs_inside(out, [corpus, *corpus_inputs(sources, checkpoint, chosen), *labels])
+
+    with ExitStack() as held, tracked("run"):
+        # All four folders are checked and held first, so that none is replaced by a run that another would refuse.
+        for url, kind in ((out, "evaluation"), (store, "store"), (model, "model"), (scores, "scores")):
+            held.enter_context(reserve(url, kind))
+        embed_sources(corpus, sources, store, checkpoint, chosen, check=partial(_check, corpus, chosen))
+        train(store, model, **chosen.only(TrainSettings) | chosen.for_label_table())
+        metrics = evaluate(store, model, out, **chosen.only(EvaluateSettings) | chosen.for_label_table())
+        score(store, model, scores, **chosen.only(JobSettings, VerdictSettings))
     return metrics
 
 
-def _check(corpus: str, settings: RunSettings, shards: list[Shard]) -> None:
+def _check(corpus: str, settings: RunSettings, planned: Plan) -> None:
     """What training or evaluation would refuse, refused before the wait for the encoder."""
     for column in filter(None, (settings.split_by, settings.slice_by)):
-        stored_column(column, sorted({name for shard in shards for name in shard.carried}), corpus)
-    labels = {label for shard in shards for label in shard.labels}
-    if labels and not settings.labels:
-        order_classes(labels, settings.real_label)
+        stored_column(column, planned.carried, corpus)
+    counts = sum((Counter(shard.labels) for shard in planned.parts.values()), Counter())
+    headers = planned.headers["label"]
+    if settings.labels:
+        tables = list(read_label_tables(settings.model_copy(update=settings.for_label_table()), planned.headers["id"]))
+        if counts:  # which labels remain is known only once the table has been joined with the posts
+            return
+        counts, headers = (
+            Counter(label for table in tables for label in table.labels),
+            [table.header for table in tables],
+        )
+    if counts:
+        order_classes(counts, settings.real_label, headers)
+        if not settings.labels:  # a row of a table may label many posts, or none
+            refuse_small_classes(counts)

@@ -7,25 +7,30 @@ from vaeclip import storage
 from vaeclip.encoder.checkpoint import find_checkpoint
 from vaeclip.errors import VaeclipError
 from vaeclip.jobs import cluster, console
-from vaeclip.jobs.embed import embed_sources, open_corpus
+from vaeclip.jobs.embed import corpus_inputs, embed_sources, open_corpus
 from vaeclip.jobs.models import copy_model, open_model, read_card
 from vaeclip.jobs.tracking import tracked
+from vaeclip.manifest import read_manifest
 from vaeclip.settings import CorpusSettings, ScoreSettings, VerdictSettings
-from vaeclip.store.outputs import Output, read_manifest
-from vaeclip.store.parts import Store, entries, summarise_scores, total
+from vaeclip.store.outputs import Output
+from vaeclip.store.parts import Store, summarise_scores, total
+from vaeclip.store.resume import earlier_work, publish_parts
+from vaeclip.store.sheets import remove_unedited_sheets, save_sheet
+from vaeclip.store.writer import Writer, writing
 
 _SMALL_POSTS = 100_000
 _PARTS_A_TASK = 8
+_QUEUE, _CHANGES = "_review_queue.csv", "_changes.csv"
 
 
 def score(source: storage.PathLike, model: storage.PathLike, out: storage.PathLike, **settings: Any) -> dict[str, Any]:
     """Write a score for every post of a corpus or a store into `out`. Returns the counts that it prints."""
     chosen = ScoreSettings.of(settings)
     source, out = storage.absolute(source), storage.absolute(out)
-    store = Store(source) if read_manifest(source) else None
+    store = Store(source) if _is_meant_as_store(source) else None
     sources = [] if store else open_corpus(source, chosen)
-    opened = open_model(model)
-    card = read_card(opened.url)
+    opened = open_model(model, chosen.allow_fusion)
+    card = read_card(opened)
     earlier = Output.open(storage.absolute(chosen.compare), "scores") if chosen.compare else None
     if earlier and earlier.url == out:
         raise VaeclipError("--compare names the folder that --out would replace. Choose another --out.")
@@ -43,20 +48,28 @@ def score(source: storage.PathLike, model: storage.PathLike, out: storage.PathLi
         "threshold": chosen.threshold,
     }
     job |= {} if store else chosen.only(CorpusSettings) | {"precision": chosen.precision}
-    output = Output.claim(out, "scores", job, chosen.overwrite)
+    inputs = [source, opened.url, earlier.url if earlier else None]
+    inputs += corpus_inputs(sources, checkpoint, chosen) if checkpoint else []
 
-    with tracked("score") as run:
+    with writing(out, "scores", job, chosen.overwrite, inputs) as writer, tracked("score") as run:
+        replaces_other_job = not writer.same_job
         if checkpoint:
             # The embeddings stay, for resuming and for the next run. Their suffix hides them from Parquet readers.
             if "precision" not in chosen.model_fields_set and card["encoder"]["precision"] == "fp32":
                 chosen = chosen.model_copy(update={"precision": "fp32"})
-            output.save(complete=False)
-            store = embed_sources(source, sources, f"{out}/_store", checkpoint, chosen, suffix=".embedded")
+            store = embed_sources(
+                source, sources, f"{out}/_store", checkpoint, chosen, ".embedded", on_start=writer.announce
+            )
         assert store
+        if not checkpoint and not chosen.overwrite:
+            _refuse_other_store(writer, store)
         run.log_settings({"source": source, "model": model, "scores": out} | chosen.model_dump())
-        parts = _score_parts(
-            store, opened.url, output, chosen, share_model=":/" in str(model) and "://" not in str(model)
-        )
+        before = (writer.manifest or {}).get("parts")
+        _score_parts(store, opened, writer, chosen, card, share_model=":/" in str(model) and "://" not in str(model))
+        if replaces_other_job:
+            remove_unedited_sheets(writer)
+        scores = Output.open(out, "scores")
+        parts = scores.manifest["parts"]
         summary: dict[str, Any] = {
             "posts": store.rows,
             "status": total(parts, "status"),
@@ -65,58 +78,89 @@ def score(source: storage.PathLike, model: storage.PathLike, out: storage.PathLi
         console.say(f"Scored {store.rows:,} posts: {out}")
         console.show_counts("Status", summary["status"])
         if card["classes"]:
-            console.show_counts("Predictions", summary["predictions"])
+            console.show_counts(f"Predictions (real class: {card['classes'][0]})", summary["predictions"])
         run.log_metrics({"score": summary})
 
-        for name in ("_review_queue.csv", "_changes.csv", "_model"):
-            storage.remove(f"{out}/{name}")
         if chosen.top:
             from vaeclip.evaluation.review import review_queue
 
-            storage.write(
-                f"{out}/_review_queue.csv", review_queue(store, output, next(iter(card["classes"]), None), chosen.top)
-            )
-            console.say(f"Review queue: {out}/_review_queue.csv")
+            queue = review_queue(store, scores, next(iter(card["classes"]), None), chosen.top)
+            _save(writer, "Review queue", _QUEUE, queue)
         if earlier:
             from vaeclip.evaluation.changes import compare_verdicts
 
-            summary["changes"], changed = compare_verdicts(earlier, output)
-            storage.write(f"{out}/_changes.csv", changed)
+            summary["changes"], changed = compare_verdicts(earlier, scores)
             console.show_table(
                 ("old verdict", "new verdict", "posts"),
                 [(m["old"], m["new"], f"{m['posts']:,}") for m in summary["changes"]],
             )
-            console.say(f"Changed posts: {out}/_changes.csv")
+            _save(writer, "Changed posts", _CHANGES, changed)
+        for name, renewed in ((_QUEUE, chosen.top), (_CHANGES, earlier)):
+            if not renewed and (replaces_other_job or parts != before) and storage.info(f"{out}/{name}"):
+                console.say(f"Kept {out}/{name}, which was made from earlier scores.")
     return summary
 
 
+def _is_meant_as_store(source: str) -> bool:
+    """A corpus's folder may hold a report too. Any other output is a store or a mistake, which `Store` names."""
+    manifest = read_manifest(source)
+    if manifest is None:
+        return False
+    return manifest["kind"] not in ("audit", "evaluation") or read_manifest(f"{source}/store") is not None
+
+
+def _refuse_other_store(writer: Writer, store: Store) -> None:
+    """A store that has only moved still has every part that was scored."""
+    if writer.moved and writer.present() - _part_names(store).keys():
+        raise VaeclipError(
+            f"{writer.url} holds a different job (it differs in: source). "
+            "Choose another --out, or pass --overwrite to replace it."
+        )
+
+
+def _part_names(store: Store) -> dict[str, dict[str, Any]]:
+    """The name of each part of the scores, with the manifest's entry for the part of the store that it is from."""
+    return {part["name"].rpartition(".")[0] + ".parquet": part for part in store.manifest["parts"]}
+
+
 def _score_parts(
-    store: Store, model: str, output: Output, settings: ScoreSettings, share_model: bool
-) -> list[dict[str, Any]]:
-    planned = {part["name"].rpartition(".")[0] + ".parquet": part for part in store.manifest["parts"]}
-    existing = storage.listing(output.url).keys() & planned.keys()
-    parts = {part["name"]: part for part in output.manifest.get("parts", []) if part["name"] in existing}
-    pending = [(part["name"], name) for name, part in planned.items() if name not in existing]
-    rows = sum(planned[name]["rows"] for _, name in pending)
-    output.save(complete=False)
+    store: Store, model: Output, writer: Writer, settings: ScoreSettings, card: dict[str, Any], share_model: bool
+) -> None:
+    planned, earlier = _part_names(store), earlier_work(writer, summarise_scores)
+    console.show_repairs(writer.url, [name for name in earlier.damaged if name in planned])
+    checksums = {name: store.output.checksum(part["name"]) for name, part in planned.items()}
+    # A part is scored again if the store's part has been, as after a repair or with another precision.
+    parts = {name: part for name, part in earlier.entries.items() if part.get("source") == checksums.get(name, "")}
+    pending = [(part["name"], checksums[name], name) for name, part in planned.items() if name not in parts]
+    rows = sum(planned[name]["rows"] for *_, name in pending)
+    target = writer.begin(planned)
+    for *_, name in pending:  # an outdated part in the draft would be published in place of the new one
+        if earlier.urls.get(name) == f"{writer.draft}/{name}":
+            storage.remove_file(earlier.urls[name])
     if pending:
-        shared = None
+        shared, model_url = None, model.url
         if not cluster.stays_here(settings, rows <= _SMALL_POSTS):
             if share_model:  # it was downloaded to the driver's own disk
-                copy_model(model, model := f"{output.url}/_model")
-            shared = cluster.connect(output.url, store.url, model)
+                copy_model(model, model_url := f"{writer.scratch}/model")
+            shared = cluster.connect(writer.url, store.url, model_url)
         verdict = VerdictSettings(**settings.only(VerdictSettings))
         threads = 1 if shared else None
-        pool = cluster.Pool(partial(_scorer, store.url, model, output.url, verdict, threads), size=settings.workers)
+        # The user has allowed this fusion, or `open_model` would have refused it.
+        scorer = partial(_scorer, store.url, model_url, card["settings"]["fusion"], target, verdict, threads)
         step = min(_PARTS_A_TASK, 1 + len(pending) // 16) if shared else 2 * _PARTS_A_TASK
         tasks = [pending[at : at + step] for at in range(0, len(pending), step)]
         with console.progress("score", rows, "posts") as advance:
-            for some in cluster.spread(tasks, pool, on=shared):
+            for some in cluster.spread(tasks, cluster.Pool(scorer, size=settings.workers), on=shared):
+                writer.lock.check_cheaply()
                 parts |= {part["name"]: part for part in some}
                 advance(sum(part["rows"] for part in some))
-    finished = entries(output.url, planned, parts, summarise_scores, ["status", "prediction"])
-    output.finish(parts=finished)
-    return finished
+    publish_parts(writer, [parts[name] for name in planned], {})
+
+
+def _save(writer: Writer, title: str, name: str, content: bytes) -> None:
+    if kept_as := save_sheet(writer, name, content):
+        console.say(f"The earlier {name} may hold someone's edits, and is kept as {kept_as}")
+    console.say(f"{title}: {writer.url}/{name}")
 
 
 def _scorer(*arguments: Any) -> Any:

@@ -45,6 +45,12 @@ def describe_space(space: dict[str, Any]) -> dict[str, Any]:
     return {name: described(values) for name, values in space.items()}
 
 
+def named_values(values: Any) -> list[str]:
+    """The strings that one entry of a search space lists: as a constant, a choice or a grid."""
+    listed = values.get("grid_search", []) if isinstance(values, dict) else getattr(values, "categories", [values])
+    return [value for value in listed if isinstance(value, str)]
+
+
 class Proposer(Searcher):
     """Proposes the fixed trials that have not run yet, and then what Optuna makes of all the results so far.
 

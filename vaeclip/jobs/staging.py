@@ -1,20 +1,29 @@
 """The first half of `embed`: have workers read the sources that need reading, and plan the store's parts."""
 
 import time
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from vaeclip import storage
+from vaeclip.corpus.claims import unseated_claims
+from vaeclip.corpus.label_tables import PossibleLabels
 from vaeclip.corpus.rows import Source
-from vaeclip.errors import VaeclipError
+from vaeclip.errors import DamagedFile, VaeclipError
 from vaeclip.jobs import cluster, console
 from vaeclip.settings import EmbedSettings
-from vaeclip.store import plan
+from vaeclip.store import plan, removals
+from vaeclip.store.image_checks import image_notes, refuse_images_outside, refuse_mostly_missing
 from vaeclip.store.ledger import Ledger
+from vaeclip.store.parts import read_part
+from vaeclip.store.removals import Removals
+from vaeclip.store.resume import Earlier
+from vaeclip.store.writer import Writer
 
-Check = Callable[[list[plan.Shard]], None]
 _SMALL_CORPUS_BYTES = 64 * 2**20
 _SAVE_SECONDS = 20
 
@@ -23,59 +32,148 @@ _SAVE_SECONDS = 20
 class Plan:
     parts: dict[str, plan.Shard]  # by the part's name, in the store's order
     carried: list[str]
-    existing: set[str]  # the parts in the folder, planned or not
+    removals: Removals
+    notes: list[str]  # for the user, on how the corpus was read
 
     @property
-    def pending(self) -> list[str]:
-        return [name for name in self.parts if name not in self.existing]
+    def headers(self) -> dict[str, list[str]]:
+        """What the corpus calls its columns of ids, and those of its columns of labels that have any."""
+        shards = self.parts.values()
+        return {
+            "id": sorted({shard.headers["id"] for shard in shards if "id" in shard.headers}),
+            "label": sorted({shard.headers["label"] for shard in shards if shard.labels}),
+        }
 
 
-def plan_parts(sources: list[Source], out: str, settings: EmbedSettings, suffix: str, check: Check | None) -> Plan:
-    """Every pending part's shard is staged under `out`. A corpus that is empty or lacks its images is refused."""
-    ledger = Ledger(out, sources, settings)
-    existing = {name for name in storage.listing(out) if name.startswith("part-")}
+Check = Callable[[Plan], None]
 
-    def staged(unread: list[Source]) -> Plan:
-        _stage(unread, ledger, settings)
-        shards = sorted((shard for some in ledger.shards.values() for shard in some), key=lambda shard: shard.name)
+
+class Reading:
+    """The sources of one job, as far as they have been read into shards."""
+
+    def __init__(self, sources: list[Source], writer: Writer, earlier: Earlier, settings: EmbedSettings) -> None:
+        self.sources, self.writer, self.earlier, self.settings = sources, writer, earlier, settings
+        self.by_name = {source.name: source for source in sources}
+        self.folder = f"{writer.scratch}/{plan.STAGED}"
+        self.ledger = Ledger(writer, earlier.intact, sources, settings)
+        self.staged: dict[str, plan.Staged] = {}  # by the source's name, for those that this run has read
+
+    def make_plan(self, suffix: str, check: Check | None) -> Plan:
+        """A corpus that is empty, lacks its images or has lost many of its posts is refused."""
+        several = len(self.sources) > 1
+        self._stage([plan.Request(s, may_be_labels=several) for s in self.sources if s.name not in self.ledger.shards])
+        notes = self._set_label_tables_aside()
+        self._settle_claims()
+        shards = sorted((shard for some in self.ledger.shards.values() for shard in some), key=lambda s: s.name)
         carried = list(dict.fromkeys(column for shard in shards for column in shard.carried))
-        return Plan({shard.part_name(carried, suffix): shard for shard in shards}, carried, existing)
+        parts = {shard.part_name(carried, suffix): shard for shard in shards}
+        logs = [staged.images for staged in self.staged.values()]
+        try:
+            if not shards:
+                raise VaeclipError(f"{self.sources[0].url} holds no posts.")
+            refuse_images_outside(logs, self.sources[0].root)
+            if not self.settings.allow_missing_images:
+                refuse_mostly_missing(shards, logs, self.sources[0].root)
+            lost = self._count_removals(parts)
+            if not self.settings.allow_removals:
+                lost.refuse_if_large(self.writer.url, self.writer.moved)
+            planned = Plan(parts, carried, lost, notes + image_notes(logs))
+            if check:
+                check(planned)
+        except VaeclipError:
+            storage.remove_file(self.ledger.draft)  # so that a refused job leaves nothing behind
+            raise
+        return planned
 
-    found = staged([source for source in sources if source.name not in ledger.shards])
-    # A finished store keeps no staged shards, so an unchanged source is read again if one of its parts must be redone.
-    lacking = {found.parts[name].name for name in found.pending} - plan.staged_shards(out)
-    found = staged([source for source in sources if any(shard.name in lacking for shard in ledger.shards[source.name])])
+    def ensure_staged(self, shards: Iterable[plan.Shard]) -> None:
+        """A finished store keeps no staged shards, so an unchanged source is read again if one of its is needed."""
+        lacking = {shard.name for shard in shards} - plan.staged_shards(self.folder)
+        names = [name for name, some in self.ledger.shards.items() if any(shard.name in lacking for shard in some)]
+        self._stage([plan.Request(self.by_name[name]) for name in names])
 
-    shards = list(found.parts.values())
-    try:
-        if not shards:
-            raise VaeclipError(f"{sources[0].url} holds no posts.")
-        if not settings.allow_missing_images:
-            plan.check_images_found(shards, sources[0].root)
-        if check:
-            check(shards)
-    except VaeclipError:
-        storage.remove(f"{out}/{plan.STAGED}")
-        raise
-    return found
+    def _set_label_tables_aside(self) -> list[str]:
+        """A table that labels the posts of the other files is not read as posts. Any other is, after all."""
+        possible = {name: staged.labels for name, staged in self.staged.items() if staged.labels}
+        if possible and not self.ledger.shards:  # some file must hold the posts
+            least = min(table.likeness for table in possible.values())
+            self._stage(
+                [plan.Request(self.by_name[name]) for name, table in possible.items() if table.likeness == least]
+            )
+            possible = {name: table for name, table in possible.items() if table.likeness > least}
+        labels = [name for name, table in possible.items() if not table.has_text or self._describes_posts(table)]
+        self._stage([plan.Request(self.by_name[name]) for name in possible if name not in labels])
+        return [
+            f"Skipped {self.by_name[name].url}: it holds labels for the other files' posts. Give it as --labels."
+            for name in labels
+        ]
 
+    def _describes_posts(self, table: PossibleLabels) -> bool:
+        """Whether most of its ids, or of its texts, are those of posts that have been read."""
+        unseen = [set(values) for _, values in table.clues]
+        for posts in self._all_posts(["id", "text"]):
+            for (column, values), rest in zip(table.clues, unseen):
+                rest.difference_update(posts[column].filter(pc.is_in(posts[column], pa.array(values))).to_pylist())
+                if 2 * len(rest) < len(values):
+                    return True
+        return False
 
-def _stage(sources: list[Source], ledger: Ledger, settings: EmbedSettings) -> None:
-    if not sources:
-        return
-    small = sum(source.size for source in sources) <= _SMALL_CORPUS_BYTES
-    here = settings.workers == 0 or (small and not cluster.on_cluster())
-    shared = None if here else cluster.connect(ledger.store, sources[0].url)
-    pool = cluster.Pool(partial(plan.Stager, sources[0].root, settings, ledger.store), size=settings.workers)
-    due = time.monotonic() + _SAVE_SECONDS
-    bar = nullcontext(lambda files: None) if small else console.progress("read", len(sources), "files")
-    try:
-        with bar as advance:
-            for name, shards in cluster.spread(sources, pool, on=shared):
-                ledger.shards[name] = shards
-                advance(1)
-                if time.monotonic() > due:
-                    ledger.save()
-                    due = time.monotonic() + _SAVE_SECONDS
-    finally:
-        ledger.save()
+    def _all_posts(self, columns: list[str]) -> Iterator[pa.Table]:
+        embedded = {plan.shard_of(part): url for part, url in self.earlier.urls.items()}
+        shards = [shard for some in self.ledger.shards.values() for shard in some]
+        self.ensure_staged(shard for shard in shards if shard.name not in embedded)
+        for shard in shards:
+            url = embedded.get(shard.name)
+            yield read_part(url, columns) if url else plan.read_staged(self.folder, shard.name)
+
+    def _settle_claims(self) -> None:
+        """Read again, without those matches, the tables whose loosely matched images other names claim too."""
+        if any(staged.images.has_loose_claims for staged in self.staged.values()):
+            tables = [name for name, staged in self.staged.items() if staged.has_claims]
+            unseated = unseated_claims(tables, lambda name: storage.read(plan.claims_url(self.folder, name)))
+            self._stage([plan.Request(self.by_name[name], unseated=claims) for name, claims in unseated.items()])
+
+    def _count_removals(self, parts: dict[str, plan.Shard]) -> Removals:
+        writer = self.writer
+        stored = {name for name in writer.present() if name.startswith("part-")}
+        if not stored - parts.keys() or (writer.moved and self.settings.overwrite):
+            return Removals()
+        kept = [shard for name, shard in parts.items() if name in stored]
+        arriving = [shard for name, shard in parts.items() if name not in stored]
+        self.ensure_staged(arriving)
+
+        def read_if_whole(url: str) -> pa.Table | None:
+            with suppress(DamagedFile):
+                return read_part(url, removals.COLUMNS)
+            return None
+
+        leaving = storage.each(read_if_whole, [f"{writer.url}/{name}" for name in sorted(stored - parts.keys())])
+        return Removals.count(
+            filter(None, leaving),
+            (plan.read_staged(self.folder, shard.name) for shard in arriving),
+            kept_posts=sum(shard.rows for shard in kept),
+            kept_images=sum(shard.named_images - shard.missing_images for shard in kept),
+            moved=writer.moved,
+        )
+
+    def _stage(self, requests: list[plan.Request]) -> None:
+        if not requests:
+            return
+        settings, first = self.settings, self.sources[0]
+        small = sum(request.source.size for request in requests) <= _SMALL_CORPUS_BYTES
+        here = settings.workers == 0 or (small and not cluster.on_cluster())
+        shared = None if here else cluster.connect(self.writer.url, first.url, *settings.image_root)
+        stager = partial(plan.Stager, first.root, list(self.by_name), settings, self.folder)
+        due = time.monotonic() + _SAVE_SECONDS
+        bar = nullcontext(lambda files: None) if small else console.progress("read", len(requests), "files")
+        try:
+            with bar as advance:
+                for staged in cluster.spread(requests, cluster.Pool(stager, size=settings.workers), on=shared):
+                    self.staged[staged.source] = staged
+                    if not staged.labels:
+                        self.ledger.shards[staged.source] = staged.shards
+                    advance(1)
+                    if time.monotonic() > due:
+                        self.ledger.save()
+                        due = time.monotonic() + _SAVE_SECONDS
+        finally:
+            self.ledger.save()

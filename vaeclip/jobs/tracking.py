@@ -1,30 +1,57 @@
-"""One MLflow run a job, written by the driver alone."""
+"""One MLflow run a job, written by the driver alone. A job whose run cannot be recorded says so and goes on."""
 
 import contextvars
 import logging
 import os
 import re
+import sqlite3
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 from vaeclip import __version__, storage
-from vaeclip.errors import VaeclipError, redact
+from vaeclip.errors import redact
+from vaeclip.jobs import console
 
+DATABASE = "mlflow.db"
+UI_COMMAND = f"mlflow ui --backend-store-uri sqlite:///{DATABASE}"  # without the flag, an old ./mlruns wins
 _current: contextvars.ContextVar["Run | None"] = contextvars.ContextVar("run", default=None)
 
 
 def tracking_uri() -> str:
-    """What the user set, or the SQLite file in the current folder that `mlflow ui` opens."""
+    """What the user set, or else an SQLite file in the current folder, which is made if need be."""
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")
     import mlflow
 
     for name in ("mlflow", "alembic"):
         logging.getLogger(name).setLevel(logging.WARNING)
-    return mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else f"sqlite:///{os.path.abspath('mlflow.db')}"
+    uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else f"sqlite:///{os.path.abspath(DATABASE)}"
+    if file := re.fullmatch(r"sqlite:///([^:?%][^?%]*)", uri):
+        path = os.path.abspath(file[1])
+        if not os.path.exists(path):
+            _create_database(path)
+        # MLflow would try for two minutes to open a file that it never can.
+        with closing(sqlite3.connect(path)) as database:
+            database.execute("pragma schema_version")
+    return uri
+
+
+def _create_database(path: str) -> None:
+    """MLflow builds its tables in many steps. So they are built aside, and the file takes its name only when whole."""
+    import mlflow
+
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".tmp-", dir=os.path.dirname(path)) as folder:
+        whole = f"{folder}/{DATABASE}"
+        mlflow.MlflowClient(f"sqlite:///{whole}").get_experiment("0")
+        try:
+            os.link(whole, path)
+        except OSError:  # another job has made it first, or this file system has no links
+            if not os.path.exists(path):
+                os.rename(whole, path)
 
 
 class Run:
@@ -32,6 +59,8 @@ class Run:
 
     def __init__(self, name: str, parent: "Run | None" = None, known_id: str | None = None) -> None:
         self.name, self.parent, self.known_id = name, parent, known_id
+        self.id: str | None = None  # None until the run is opened
+        self.is_recording = True
         self.settings: dict[str, Any] = {}
 
     @cached_property
@@ -42,51 +71,84 @@ class Run:
 
         return mlflow.MlflowClient(tracking_uri())
 
-    @cached_property
-    def id(self) -> str:
-        from mlflow.exceptions import MlflowException
-
+    def record(self, write: Callable[[Any, str], Any]) -> None:
+        """Call `write` with MLflow's client and the run's id. After one failure, nothing more is recorded."""
+        job = self.parent or self
+        if not job.is_recording:
+            return
         try:
-            name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "vaeclip")
-            found = self.client.get_experiment_by_name(name)
-            experiment = found.experiment_id if found else self.client.create_experiment(name)
-            if self.known_id and self.client.search_runs([experiment], f"attributes.run_id = '{self.known_id}'"):
-                self.client.update_run(self.known_id, status="RUNNING")
-                return self.known_id
-            tags = {"vaeclip.version": __version__} | ({"mlflow.parentRunId": self.parent.id} if self.parent else {})
-            return self.client.create_run(experiment, run_name=self.name, tags=tags).info.run_id
-        except MlflowException as error:
-            raise VaeclipError(f"MLflow cannot record this job: {error.message} Check MLFLOW_TRACKING_URI.") from None
+            self.id = self.id or self._open()
+            write(self.client, self.id)
+        except Exception as error:  # MLflow passes on the errors of databases, HTTP clients and artifact stores
+            job.is_recording = False
+            cause = str(error).strip().partition("\n")[0][:300]
+            console.warn(
+                f"MLflow cannot record this job, which goes on without it ({type(error).__name__}: {cause}). "
+                f"Runs go to MLFLOW_TRACKING_URI, or else to {DATABASE} in the current folder."
+            )
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
-        from mlflow.entities import Param
+        def write(client: Any, run: str) -> None:
+            from mlflow.entities import Param
 
-        known = self.settings or self.client.get_run(self.id).data.params
-        new = {name: redact(str(value)) for name, value in settings.items() if name not in known}
-        self.client.log_batch(self.id, params=[Param(name, value) for name, value in new.items()])
-        self.settings = {**known, **new}
+            known = self.settings or client.get_run(run).data.params
+            new = {name: redact(str(value)) for name, value in settings.items() if name not in known}
+            client.log_batch(run, params=[Param(name, value) for name, value in new.items()])
+            self.settings = {**known, **new}
+
+        self.record(write)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int = 0) -> None:
         """Numbers in nested dictionaries get dotted names."""
-        from mlflow.entities import Metric
 
-        now = int(time.time() * 1000)
-        self.client.log_batch(self.id, metrics=[Metric(name, value, now, step) for name, value in _numbers(metrics)])
+        def write(client: Any, run: str) -> None:
+            from mlflow.entities import Metric
+
+            now = int(time.time() * 1000)
+            client.log_batch(run, metrics=[Metric(name, value, now, step) for name, value in _numbers(metrics)])
+
+        self.record(write)
 
     def log_epoch(self, record: Mapping[str, Any]) -> None:
         figures = {name: value for name, value in record.items() if name not in ("fold", "epoch", "steps")}
         self.log_metrics({f"{record['stage']}.fold{record['fold']}": figures}, record["epoch"])
 
     def log_file(self, url: str) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            path = os.path.join(folder, os.path.basename(url))
-            storage.write(path, storage.read(url))
-            self.client.log_artifact(self.id, path)
+        def write(client: Any, run: str) -> None:
+            with tempfile.TemporaryDirectory() as folder:
+                path = os.path.join(folder, os.path.basename(url))
+                storage.write(path, storage.read(url))
+                client.log_artifact(run, path)
+
+        self.record(write)
 
     def end(self, status: str) -> None:
-        if "id" in self.__dict__:
+        if self.id:
             os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-            self.client.set_terminated(self.id, status)
+            self.record(lambda client, run: client.set_terminated(run, status))
+            if not self.is_recording:  # the fault may have been in one file only
+                with suppress(Exception):
+                    self.client.set_terminated(self.id, "FAILED")
+
+    def _open(self) -> str:
+        experiment = self._experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME", "vaeclip"))
+        if self.known_id and self.client.search_runs([experiment], f"attributes.run_id = '{self.known_id}'"):
+            self.client.update_run(self.known_id, status="RUNNING")
+            return self.known_id
+        tags = {"vaeclip.version": __version__} | ({"mlflow.parentRunId": self.parent.id} if self.parent else {})
+        return self.client.create_run(experiment, run_name=self.name, tags=tags).info.run_id
+
+    def _experiment(self, name: str) -> str:
+        from mlflow.exceptions import MlflowException
+
+        if found := self.client.get_experiment_by_name(name):
+            return found.experiment_id
+        try:
+            return self.client.create_experiment(name)
+        except MlflowException:
+            if found := self.client.get_experiment_by_name(name):  # another job has just made it
+                return found.experiment_id
+            raise
 
 
 def _numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:

@@ -7,6 +7,7 @@ from vaeclip.corpus.rows import Source
 from vaeclip.errors import redact
 from vaeclip.settings import CorpusSettings, EmbedSettings
 from vaeclip.store.plan import Shard
+from vaeclip.store.writer import Writer
 
 LEDGER = "_sources.json"
 
@@ -17,18 +18,23 @@ class Ledger:
     A source is remembered between runs only if its posts depend on no other file, as a table's do on its images.
     """
 
-    def __init__(self, store: str, sources: list[Source], settings: EmbedSettings) -> None:
-        self.store = store
+    def __init__(self, writer: Writer, intact: dict[str, str], sources: list[Source], settings: EmbedSettings) -> None:
+        self.draft = f"{writer.draft}/{LEDGER}"
         reading = storage.digest(__version__, settings.only(CorpusSettings), settings.shard_size)
         self.keys = {
             source.name: storage.digest(redact(source.url), source.version, reading)
             for source in sources
             if source.version
         }
-        try:
-            self.saved = json.loads(storage.read(f"{store}/{LEDGER}"))
-        except (FileNotFoundError, ValueError):
-            self.saved = {}
+        self.saved = {}
+        for url in [self.draft, *[f"{writer.url}/{LEDGER}"] * (LEDGER in intact)]:
+            try:
+                self.saved = json.loads(storage.read(url))
+                break
+            except FileNotFoundError:
+                continue
+            except ValueError:
+                storage.remove_file(self.draft)
         self.shards: dict[str, list[Shard]] = {
             name: [Shard(**shard) for shard in self.saved[key]] for name, key in self.keys.items() if key in self.saved
         }
@@ -40,5 +46,5 @@ class Ledger:
             if name in self.shards and all(shard.self_contained for shard in self.shards[name])
         }
         if entries != self.saved:
-            storage.write(f"{self.store}/{LEDGER}", json.dumps(entries).encode())
+            storage.write(self.draft, json.dumps(entries).encode())
             self.saved = entries

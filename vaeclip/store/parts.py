@@ -1,7 +1,9 @@
 """The Parquet parts of a store, and reading them back a part at a time."""
 
+import errno
+import hashlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import pyarrow.parquet as pq
 
 from vaeclip import storage
 from vaeclip.corpus.columns import find_column
-from vaeclip.errors import VaeclipError
+from vaeclip.errors import DamagedFile, VaeclipError
 from vaeclip.store.outputs import Output
 
 EMBEDDINGS = ["image_embedding", "text_embedding"]
@@ -37,7 +39,16 @@ def present(column: pa.ChunkedArray) -> np.ndarray:
     return column.is_valid().to_numpy(zero_copy_only=False)
 
 
-def write_part(url: str, table: pa.Table) -> None:
+def image_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:32]
+
+
+def text_hash(text: str | None) -> str | None:
+    return image_hash(text.encode()) if text else None
+
+
+def write_part(url: str, table: pa.Table) -> str:
+    """Returns the file's checksum."""
     sink = pa.BufferOutputStream()
     # Embeddings neither repeat nor compress, and reading is twice as fast without trying.
     plain = [name for name in table.column_names if name not in EMBEDDINGS]
@@ -47,24 +58,67 @@ def write_part(url: str, table: pa.Table) -> None:
         use_dictionary=["label", "split", "status"],
         compression=dict.fromkeys(plain, "zstd"),
         write_statistics=False,
+        write_page_checksum=True,
     )
-    storage.write(url, memoryview(sink.getvalue()))
+    content = memoryview(sink.getvalue())
+    storage.write(url, content)
+    return storage.checksum(content)
 
 
 @storage.retried
-def read_part(url: str, columns: list[str] | None = None) -> pa.Table:
+def read_part(url: str, columns: list[str] | None = None, checksum: str | None = None) -> pa.Table:
+    """The pages that are read are checked against their own checksums.
+
+    Embeddings are nearly all of a part. So a read that includes them checks the whole file against `checksum`, which
+    is faster than checking its pages and also notices a part that has been replaced.
+    """
+    whole = checksum is not None and (columns is None or not set(EMBEDDINGS).isdisjoint(columns))
     try:
         with pa.OSFile(url) if storage.is_local(url) else storage.stream(url) as file:
-            return pq.ParquetFile(file).read(columns, use_threads=False)
-    except (FileNotFoundError, pa.ArrowInvalid) as error:
-        raise VaeclipError(
-            f"{url} is missing or damaged ({error}). Delete it and run the command that wrote it again."
-        ) from None
+            source = _read_whole(url, file, checksum) if whole else file
+            return pq.ParquetFile(source, page_checksum_verification=not whole).read(columns, use_threads=False)
+    except (OSError, pa.ArrowException, UnicodeError) as error:
+        # Arrow reports a damaged page as an OSError too, but one without the number that a failing disk gives.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) not in (None, errno.ENOENT):
+            raise
+        raise DamagedFile.at(url, str(error).strip()[:200]) from None
+
+
+def _read_whole(url: str, file: Any, checksum: str | None) -> pa.BufferReader:
+    content = file.read_buffer() if isinstance(file, pa.OSFile) else pa.py_buffer(file.read())
+    if storage.checksum(memoryview(content)) != checksum:
+        raise DamagedFile.at(url)
+    return pa.BufferReader(content)
+
+
+def check_embeddings(url: str, part: pa.Table) -> None:
+    """Parts from before 0.3.0 have no checksums. Damage still shows in embeddings that are not of unit length."""
+    for name in set(EMBEDDINGS).intersection(part.column_names):
+        vectors = part[name].drop_null()
+        if len(vectors):
+            values = pc.list_flatten(vectors).to_numpy().reshape(len(vectors), -1).astype(np.float32)
+            if not np.allclose(np.linalg.norm(values, axis=1), 1, atol=0.01):
+                raise DamagedFile.at(url, "some embeddings are not of unit length")
+
+
+def read_named(output: Output, name: str, columns: list[str] | None = None) -> pa.Table:
+    return read_part(f"{output.url}/{name}", columns, output.checksum(name))
 
 
 def read_parts(output: Output, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    urls = [f"{output.url}/{part['name']}" for part in output.manifest["parts"]]
-    return storage.each(lambda url: read_part(url, columns), urls)
+    names = {f"{output.url}/{part['name']}": part["name"] for part in output.manifest["parts"]}
+    return storage.each(lambda url: read_named(output, names[url], columns), list(names))
+
+
+def read_blocks(output: Output, columns: list[str], rows: int) -> Iterator[pa.Table]:
+    """All the parts, joined into tables of about `rows` rows."""
+    parts: list[pa.Table] = []
+    for part in read_parts(output, columns):
+        if sum(map(len, parts)) >= rows:
+            yield pa.concat_tables(parts).combine_chunks()
+            parts = []
+        parts.append(part)
+    yield pa.concat_tables(parts).combine_chunks()
 
 
 def count(column: pa.ChunkedArray) -> Counter[str]:
@@ -72,7 +126,7 @@ def count(column: pa.ChunkedArray) -> Counter[str]:
 
 
 def summarise(name: str, part: pa.Table) -> dict[str, Any]:
-    """A part's entry in the manifest. It needs only the columns `status` and `label`."""
+    """A part's entry in the manifest."""
     return {
         "name": name,
         "rows": len(part),
@@ -83,21 +137,10 @@ def summarise(name: str, part: pa.Table) -> dict[str, Any]:
 
 
 def summarise_scores(name: str, part: pa.Table) -> dict[str, Any]:
-    return {"name": name, "rows": len(part), "status": count(part["status"]), "predictions": count(part["prediction"])}
-
-
-def entries(
-    folder: str,
-    names: Collection[str],
-    known: dict[str, dict[str, Any]],
-    summary: Callable[[str, pa.Table], dict[str, Any]],
-    columns: list[str],
-) -> list[dict[str, Any]]:
-    """The manifest's entry for each part. Those of a run that was stopped are not `known`, and are read."""
-    unknown = [name for name in names if name not in known]
-    read = storage.each(lambda url: read_part(url, columns), [f"{folder}/{name}" for name in unknown])
-    known = known | {name: summary(name, part) for name, part in zip(unknown, read)}
-    return [known[name] for name in names]
+    """`source` is the checksum of the store's part that was scored."""
+    source = (part.schema.metadata or {}).get(b"source", b"").decode() or None
+    counts = {"status": count(part["status"]), "predictions": count(part["prediction"])}
+    return {"name": name, "rows": len(part), **counts, "source": source}
 
 
 def total(parts: list[dict[str, Any]], field: str) -> Counter[str]:
@@ -117,6 +160,14 @@ class Store:
         self.rows: int = sum(part["rows"] for part in self.manifest["parts"])
         self.fingerprint = storage.digest(self.parts, self.encoder["weights"])
 
+    def headers(self, role: str) -> list[str]:
+        """What the corpus called its column of ids or of labels. Stores from before 0.3.0 know only a named one."""
+        named = self.manifest["job"].get(f"{role}_column")
+        return self.manifest.get("headers", {}).get(role) or ([named] if named else [])
+
+    def read(self, part: str, columns: list[str]) -> pa.Table:
+        return read_named(self.output, part, columns)
+
     def scan(self, columns: list[str]) -> Iterator[pa.Table]:
         return read_parts(self.output, columns)
 
@@ -128,7 +179,7 @@ class Store:
             for part, start, some in zip(self.parts, starts, np.split(rows, np.searchsorted(rows, starts[1:-1])))
             if len(some)
         }
-        return storage.each(lambda url: read_part(url, columns).take(wanted[url]), list(wanted))
+        return storage.each(lambda url: self.read(url.rpartition("/")[2], columns).take(wanted[url]), list(wanted))
 
     def rows_at(self, rows: np.ndarray, columns: list[str]) -> pa.Table:
         """A few rows, in the order given."""

@@ -6,6 +6,7 @@ exists is up to date, and any change to a file renames just the shards that it t
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,17 +14,20 @@ from typing import Any
 import pyarrow as pa
 
 from vaeclip import storage
-from vaeclip.corpus.finder import ImageFinder
+from vaeclip.corpus.claims import Claim
+from vaeclip.corpus.finder import ImageFinder, ImageLog, TableImages
 from vaeclip.corpus.images import is_inside
+from vaeclip.corpus.label_tables import PossibleLabels
 from vaeclip.corpus.labels import MAX_CLASSES
-from vaeclip.corpus.posts import POST, read_posts
+from vaeclip.corpus.posts import POST, column_roles, open_rows, read_posts
 from vaeclip.corpus.rows import Source
-from vaeclip.errors import VaeclipError
+from vaeclip.errors import DamagedFile, VaeclipError
 from vaeclip.settings import EmbedSettings
 
-STAGED = "_posts"
+STAGED = "posts"  # in the job's scratch folder
 # Work is counted in images. A window of text costs about a third of one, and holds about this many bytes.
 _WINDOW_WORK, _WINDOW_BYTES = 1 / 3, 220
+_HASH_DIGITS = 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,8 @@ class Shard:
     named_images: int
     missing_images: int
     missing_examples: list[str]
-    labels: list[str]
+    labels: dict[str, int]  # how many of its posts have each
+    headers: dict[str, str]  # what its source calls its columns of ids and of labels
     marks: list[int]  # of a few of its posts, from the first to the last
     self_contained: bool  # it names no image file
     containers: dict[str, str]  # the stamp of the tar or Parquet file that its images lie in
@@ -45,34 +50,66 @@ class Shard:
         return f"part-{self.name}{storage.digest(carried)[:4]}{suffix}"
 
 
-@dataclass(frozen=True)
+def shard_of(part: str) -> str:
+    """The inverse of `Shard.part_name`."""
+    source_and_row, _, fingerprint = part.removeprefix("part-").rpartition("-")
+    return f"{source_and_row}-{fingerprint[:_HASH_DIGITS]}"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Task:
     """What a worker needs to turn one staged shard into one part."""
 
     root: str
-    store: str
+    staged: str  # the folder of the staged shards
+    target: str  # the folder for the part
+    draft: str  # the folder for any file that was not planned to go into `target`
     shard: Shard
     part: str
     carried: list[str]
-    retired: list[str] = field(default_factory=list)  # outdated parts whose embeddings may be reused
+    reusable: dict[str, str]  # the URLs and checksums of outdated parts that may hold its embeddings
+    writes_cues: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    source: Source
+    may_be_labels: bool = False  # if it looks like a table of labels, say so and stage nothing
+    unseated: frozenset[Claim] = frozenset()
+
+
+@dataclass(frozen=True)
+class Staged:
+    source: str
+    shards: list[Shard] = field(default_factory=list)
+    images: ImageLog = field(default_factory=ImageLog)
+    has_claims: bool = False  # they are at `claims_url`, since a log may have millions
+    labels: PossibleLabels | None = None
 
 
 class Stager:
-    """Streams sources into shards of posts under the store, so that no worker has to seek in a CSV."""
+    """Streams sources into shards of posts in `folder`, so that no worker has to seek in a CSV."""
 
-    def __init__(self, root: str, settings: EmbedSettings, store: str) -> None:
-        self.settings, self.store, self.finder = settings, store, ImageFinder(root)
+    def __init__(self, root: str, sources: list[str], settings: EmbedSettings, folder: str) -> None:
+        self.settings, self.folder = settings, folder
+        self.finder = ImageFinder(root, settings.image_root, sources)
 
-    def __call__(self, source: Source) -> tuple[str, list[Shard]]:
+    def __call__(self, request: Request) -> Staged:
+        source = request.source
         stamp = storage.current_stamp(source.url) if source.format in ("tar", "parquet") else None
-        carried, posts = read_posts(source, self.settings, self.finder)
+        rows = open_rows(source, self.settings)
+        if request.may_be_labels and (labels := PossibleLabels.recognise(source, rows, self.settings)):
+            return Staged(source.name, labels=labels)
+        images = TableImages(self.finder, source.name, request.unseated)
+        carried, posts = read_posts(source, self.settings, images, rows)
+        roles = column_roles(rows, source, self.settings)
         schema = pa.schema([*POST, *((name, pa.string()) for name in carried)])
         stem = f"{re.sub(r'[^A-Za-z0-9]+', '_', source.name)[-48:]}_{storage.digest(source.name)[:8]}"
         shards, start = [], 0
         for chunk, work in _chunks(posts, self.settings.shard_size):
             content = _serialise(chunk, schema, source)
-            name = f"{stem}-{start:010d}-{hashlib.sha256(content).hexdigest()[:16]}"
-            storage.write(f"{self.store}/{STAGED}/{name}.arrow", content)
+            name = f"{stem}-{start:010d}-{_fingerprint(content)}"
+            storage.write(f"{self.folder}/{name}.arrow", content)
             found, missing = ([image for post in chunk for image in post[key]] for key in ("images", "missing_images"))
             shards.append(
                 Shard(
@@ -83,22 +120,38 @@ class Stager:
                     named_images=len(found) + len(missing),
                     missing_images=len(missing),
                     missing_examples=missing[:2],
-                    labels=sorted({post["label"] for post in chunk if post["label"]})[: MAX_CLASSES + 1],
+                    labels=dict(Counter(post["label"] for post in chunk if post["label"]).most_common(MAX_CLASSES + 1)),
+                    headers={role: roles[role] for role in ("id", "label") if role in roles},
                     marks=[mark(post) for post in (*chunk[:: 1 + len(chunk) // 7], chunk[-1])],
                     self_contained=not missing and all(map(is_inside, found)),
                     containers={source.name: stamp} if stamp and any(map(is_inside, found)) else {},
                 )
             )
             start += len(chunk)
-        return source.name, shards
+        if has_claims := len(images.log.claims) > 0:
+            storage.write(claims_url(self.folder, source.name), memoryview(images.log.claims).cast("B"))
+            del images.log.claims[:]
+        return Staged(source.name, shards, images.log, has_claims)
 
 
-def staged_shards(store: str) -> set[str]:
-    return {name.removesuffix(".arrow") for name in storage.listing(f"{store}/{STAGED}")}
+def claims_url(folder: str, source: str) -> str:
+    return f"{folder}/{storage.digest(source)}.claims"
 
 
-def read_staged(task: Task) -> pa.Table:
-    return pa.ipc.open_stream(storage.read(f"{task.store}/{STAGED}/{task.shard.name}.arrow")).read_all()
+def staged_shards(folder: str) -> set[str]:
+    return {name.removesuffix(".arrow") for name in storage.listing(folder)}
+
+
+def read_staged(folder: str, shard: str) -> pa.Table:
+    content = storage.read(url := f"{folder}/{shard}.arrow")
+    if not shard.endswith(_fingerprint(content)):
+        storage.remove_file(url)  # so that the next run stages it again
+        raise DamagedFile.at(url)
+    return pa.ipc.open_stream(content).read_all()
+
+
+def _fingerprint(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()[:_HASH_DIGITS]
 
 
 def _serialise(posts: list[dict[str, Any]], schema: pa.Schema, source: Source) -> memoryview:
@@ -122,18 +175,6 @@ def _chunks(posts: Iterable[dict[str, Any]], size: int) -> Iterator[tuple[list[d
             chunk, work = [], 0.0
     if chunk:
         yield chunk, work
-
-
-def check_images_found(shards: list[Shard], root: str) -> None:
-    named, missing = sum(shard.named_images for shard in shards), sum(shard.missing_images for shard in shards)
-    if 2 * missing > named:
-        examples = [name for shard in shards for name in shard.missing_examples][:3]
-        raise VaeclipError(
-            f"{missing:,} of the {named:,} images that the corpus names were not found, such as {examples}. "
-            f"I looked for each path beside its table and under {root}, then for its file name in every folder "
-            "below. Web addresses are never fetched. Put the images there, name the right --image-column, or pass "
-            "--allow-missing-images to go on without them."
-        )
 
 
 def mark(post: dict[str, Any]) -> int:

@@ -2,23 +2,23 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Collection
 
 from vaeclip import storage
 from vaeclip.store.parts import read_part
 from vaeclip.store.plan import Shard, mark
 
 
-def reusable_parts(store: str, pending: dict[str, Shard], retired: Collection[str]) -> dict[str, list[str]]:
+def reusable_parts(pending: dict[str, Shard], retired: dict[str, str]) -> dict[str, list[str]]:
     """For each pending part, the retired ones that hold its marked posts, and those that had its place in its source.
 
     So posts are found again however far added or removed rows have moved them, and in a file that was renamed.
+    `retired` gives the URL of each.
     """
     wanted = {each for shard in pending.values() for each in shard.marks}
     names = sorted(retired) if pending else []
     holders: dict[int, str] = {}
     by_source = defaultdict(list)
-    for name, marks in zip(names, storage.each(_marks, [f"{store}/{name}" for name in names])):
+    for name, marks in zip(names, storage.each(_marks, [retired[name] for name in names])):
         holders |= dict.fromkeys(marks & wanted, name)
         by_source[name.split("-")[1]].append(name)  # in the order of their first rows
     found = {}

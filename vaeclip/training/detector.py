@@ -130,7 +130,7 @@ def _fit_linear_parts(
     ensemble.views.fit(images, texts, [text for text, kept in zip(posts.wording, train) if kept], weights * train)
     logits = torch.zeros(len(sample), len(VIEWS), 2, ensemble.classes)
     if settings.linear_paths:
-        cue, pictured = torch.from_numpy(read_cue(selection.store.url)), is_present(images).flatten().numpy() & train
+        cue, pictured = torch.from_numpy(read_cue(selection.store.output)), is_present(images).flatten().numpy() & train
         if pictured.any():
             offset = ensemble.views.means[0] @ cue
             spread = np.average(((images @ cue - offset) ** 2).numpy(), weights=weights * pictured) ** 0.5

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from vaeclip import storage
+from vaeclip import cache, storage
 from vaeclip.corpus.images import fetch
 from vaeclip.encoder.backbone import has_bf16, load_model, stack
 from vaeclip.encoder.checkpoint import Checkpoint, find_checkpoint
@@ -69,9 +69,7 @@ class Finetuning:
         fits = (
             resumed
             or 2 * size
-            < shutil.disk_usage(
-                selection.store.url if storage.is_local(scratch) else storage.cache_folder("training")
-            ).free
+            < shutil.disk_usage(selection.store.url if storage.is_local(scratch) else cache.folder("training")).free
         )
         return cls(
             pairs, settings, checkpoint.name, root, scratch, bool(fits and settings.layers not in ("all", depth))
@@ -90,12 +88,19 @@ class Finetuning:
     def url(self, chunk: Chunk) -> str:
         return f"{self.scratch}/{'hidden' if self.frozen_once else 'inputs'}/{chunk[0]}-{chunk[1]}.safetensors"
 
+    def is_prepared(self, chunk: Chunk) -> bool:
+        """Whether an earlier run has written the chunk's file, and it is still whole."""
+        recorded = f"{self.url(chunk)}.checksum"
+        return bool(storage.info(recorded)) and storage.read(recorded).decode(
+            errors="replace"
+        ) == storage.file_checksum(self.url(chunk))
+
     def train(self, out: str, loop: Loop) -> list[Record]:
         """One worker's whole job. The first worker saves the checkpoint in `out`."""
         settings, checkpoint, device = self.settings, self.checkpoint, loop.team.device
         mixed = has_bf16() if device == "cpu" else torch.cuda.is_bf16_supported(False)
         model = Trainable(checkpoint, settings.layers, self.frozen_once, mixed and settings.precision != "fp32", device)
-        with tempfile.TemporaryDirectory(dir=storage.cache_folder("training")) as folder:
+        with tempfile.TemporaryDirectory(dir=cache.folder("training")) as folder:
             matching = self.matching(model, _Prepared(self, folder), loop)
             key = storage.digest(self.pairs.key, "encoder")
             history = loop.fit(matching.stage(0, key, model.parameters(), settings.seed, may_keep_start=True))
@@ -147,7 +152,8 @@ class Preparer:
         if self.frozen:
             tensors.pop("pixel_values", None)
             tensors["hidden"] = torch.from_numpy(self.frozen(items))
-        storage.write(job.url(chunk), safetensors.torch.save(tensors))
+        storage.write(job.url(chunk), content := safetensors.torch.save(tensors))
+        storage.write(f"{job.url(chunk)}.checksum", storage.checksum(content).encode())
         return chunk
 
     def _images(self, posts: list[list[str]]) -> list[Inputs]:
@@ -183,7 +189,7 @@ class _Prepared:
 
 def _save(checkpoint: Checkpoint, model: Any | None, out: str) -> None:
     """With no model, the starting weights are copied as they are, so that their stores stay valid."""
-    with tempfile.TemporaryDirectory(dir=storage.cache_folder("training")) as folder:
+    with tempfile.TemporaryDirectory(dir=cache.folder("training")) as folder:
         files = {
             file.name: file
             for file in checkpoint.folder.iterdir()

@@ -117,6 +117,7 @@ class Loop:
                 for name, values in group.items()
             }
             tensors["progress"] = torch.frombuffer(bytearray(json.dumps(progress).encode()), dtype=torch.uint8)
+            tensors["checksum"] = _checksum(tensors)
             storage.write(f"{self.scratch}/{key}.safetensors", safetensors.torch.save(tensors))
 
     def load(self, key: str) -> tuple[dict[str, Any], Tensors] | None:
@@ -124,7 +125,13 @@ class Loop:
         content = self.scratch and self.team.once(lambda: storage.read(url) if storage.info(url) else None)
         if not content:
             return None
-        tensors = safetensors.torch.load(content)
+        # A damaged checkpoint counts as none, and its stage starts again.
+        try:
+            tensors = safetensors.torch.load(content)
+        except safetensors.SafetensorError:
+            return None
+        if not torch.equal(tensors.pop("checksum", torch.zeros(0, dtype=torch.uint8)), _checksum(tensors)):
+            return None
         return json.loads(tensors.pop("progress").numpy().tobytes()), tensors
 
 
@@ -134,6 +141,11 @@ def descend(team: Team, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     loss.backward()
     team.sum_gradients(optimizer.param_groups[0]["params"])
     optimizer.step()
+
+
+def _checksum(tensors: Tensors) -> Tensor:
+    each = {name: storage.checksum(values.flatten().view(torch.uint8).numpy().data) for name, values in tensors.items()}
+    return torch.tensor(list(storage.digest(each).encode()), dtype=torch.uint8)
 
 
 def _generator(stage: Stage, epoch: int, step: int) -> torch.Generator:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vaeclip import storage
+from vaeclip import cache
 from vaeclip.grouping.splits import TEST
 from vaeclip.model.ngrams import READ_CHARACTERS
 from vaeclip.store.parts import EMBEDDINGS, embedding_matrix
@@ -71,5 +71,5 @@ def _matrix(n: int, width: int) -> np.ndarray:
     if 2 * n * width <= IN_MEMORY_BYTES:
         return np.zeros((n, width), dtype=np.float16)
     # The system's temporary folder may itself be in memory.
-    with tempfile.TemporaryFile(dir=storage.cache_folder("training")) as file:
+    with tempfile.TemporaryFile(dir=cache.folder("training")) as file:
         return np.memmap(file, np.float16, "w+", shape=(n, width))

@@ -6,8 +6,8 @@ from vaeclip import __version__
 from vaeclip.detector import Detector
 from vaeclip.evaluation.baselines import Baselines
 from vaeclip.grouping.splits import TRAIN
+from vaeclip.manifest import FORMAT_VERSION
 from vaeclip.settings import TrainSettings
-from vaeclip.store.outputs import FORMAT_VERSION
 from vaeclip.training.detector import fit_detector
 from vaeclip.training.loop import Loop
 from vaeclip.training.posts import Posts, repeat_weights

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vaeclip import storage
-from vaeclip.corpus.labels import order_classes
+from vaeclip.corpus.labels import describe_classes, order_classes, refuse_small_classes
 from vaeclip.errors import VaeclipError
 from vaeclip.grouping import splits
 from vaeclip.grouping.duplicates import components, duplicate_groups, same_value
@@ -41,9 +41,7 @@ class Selection:
 
     def summary(self) -> str:
         sides = ", ".join(f"{(self.sides == side).sum():,} {name}" for side, name in enumerate(splits.SIDES))
-        return f"Using the {self.protocol}: {sides}." + (
-            f" Classes: {', '.join(self.classes)}." if self.classes else ""
-        )
+        return f"Using the {self.protocol}: {sides}." + (f" {describe_classes(self.classes)}" if self.classes else "")
 
     def take(self, kept: np.ndarray) -> "Selection":
         arrays: dict[str, Any] = {
@@ -60,7 +58,7 @@ def select(store: Store, settings: SplitSettings, pairs_only: bool = False) -> t
     if settings.split == "random" and column:
         raise VaeclipError("--split random cannot keep a column's values on one side. Drop it or --split-by.")
     labelled = find_labelled(store, settings)
-    classes = order_classes(labelled.labels, settings.real_label) if labelled.labels else []
+    classes = order_classes(labelled.labels, settings.real_label, labelled.headers) if labelled.labels else []
     number = {name: position for position, name in enumerate(classes)}
     rows, labels = labelled.rows, np.array([number[label] for label in labelled.labels], dtype=np.int64)
     if pairs_only or not classes:
@@ -74,18 +72,35 @@ def select(store: Store, settings: SplitSettings, pairs_only: bool = False) -> t
             f"{store.url} has nothing to train on: no labelled posts and no image-text pairs. See --labels."
         )
     posts, rows, labels = posts.filter(usable), rows[usable], labels[usable]
+    if classes and not pairs_only:
+        refuse_small_classes(dict(zip(classes, np.bincount(labels, minlength=len(classes)).tolist())))
 
     # The paper's random split measures memory, so there every post stands alone.
     duplicates = np.arange(len(posts)) if settings.split == "random" else duplicate_groups(posts)
     sides, groups, protocol = _split(posts, labels, duplicates, column, settings)
+    notes = labelled.notes + _test_side_notes(posts, np.isin(rows, labelled.rows[labelled.from_table]), protocol)
     if not pairs_only:
-        splits.check_sides(sides, labels, classes, protocol, "own" not in protocol)
+        try:
+            splits.check_sides(sides, labels, classes, protocol, "own" not in protocol)
+        except VaeclipError as error:
+            raise VaeclipError(" ".join([str(error), *notes])) from None
     selection = Selection(
         store, rows, classes, labels, sides, groups, duplicates, image_ids(posts), codes(posts["text_hash"]), protocol
     )
     posts = posts.drop_columns(list({"split", "group", column or "group"} - {"id"}))
     posts = posts.append_column("label", (pa.array(classes) if classes else pa.nulls(1, pa.string())).take(labels))
-    return selection, posts.append_column("side", pa.array(splits.SIDES).take(sides)), labelled.notes
+    return selection, posts.append_column("side", pa.array(splits.SIDES).take(sides)), notes
+
+
+def _test_side_notes(posts: pa.Table, from_table: np.ndarray, protocol: str) -> list[str]:
+    """A reviewer who labels posts expects the model to learn from them."""
+    on_test_side = pc.equal(posts["split"], "test").fill_null(False).to_numpy(zero_copy_only=False)
+    if "own" not in protocol or not (count := int((from_table & on_test_side).sum())):
+        return []
+    return [
+        f"Labels: {count:,} of the {from_table.sum():,} posts that the table labels are on the corpus's test side, so "
+        "they train nothing. To learn from them, draw a new split with --split grouped."
+    ]
 
 
 def _split(

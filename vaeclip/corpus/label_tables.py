@@ -1,0 +1,94 @@
+"""Tables of labels, which say something about posts that are kept elsewhere."""
+
+import itertools
+import posixpath
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vaeclip import storage
+from vaeclip.corpus.columns import USUAL_NAMES, assign_roles, find_column, id_columns, plain
+from vaeclip.corpus.labels import class_name
+from vaeclip.corpus.posts import clean_text, open_rows, refuse_deep_nesting
+from vaeclip.corpus.rows import Rows, Source, cell_text
+from vaeclip.corpus.sources import find_sources
+from vaeclip.errors import VaeclipError
+from vaeclip.settings import CorpusSettings, LabelSettings, TableSettings
+
+ID_FLAG = "--id-column (in `run` and `finetune`, --labels-id-column)"
+_LABEL_FLAG = "--label-column (in `run` and `finetune`, --labels-label-column)"
+_SAMPLED_ROWS = 1000
+_TABLES = ("delimited", "json", "workbook", "parquet")
+_NAMED_FOR_LABELS = re.compile(r"(?<![a-z])(labels?|annotations?|verdicts?|ground.?truth)(?![a-z])", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class LabelTable:
+    """The labelled rows of one file. Each list has one entry a row."""
+
+    url: str
+    header: str  # of the labels
+    labels: list[str]
+    ids: dict[str, list[str | None]]  # for each column that could hold the posts' ids
+    texts: list[str | None] | None
+
+
+def read_label_tables(settings: LabelSettings, corpus_id_headers: list[str]) -> Iterator[LabelTable]:
+    """The files of `--labels`. A column that is named as the corpus named its ids could hold them here too."""
+    for source in find_sources(storage.absolute(settings.labels or "")):
+        rows = open_rows(source, CorpusSettings(**settings.only(TableSettings)))
+        for named, flag in ((settings.id_column, ID_FLAG), (settings.label_column, _LABEL_FLAG)):
+            if named and not find_column(rows.columns, named):
+                raise VaeclipError(f"{source.url} has no column {named!r} for {flag}. It has {rows.columns[:30]}.")
+        roles = assign_roles(rows.columns, CorpusSettings(**settings.only(TableSettings)), source.url)
+        candidates = [roles["id"]] if settings.id_column else id_columns(rows.columns, corpus_id_headers)
+        if not candidates or "label" not in roles:
+            raise VaeclipError(
+                f"{source.url} needs a column of ids and one of labels, but has {rows.columns[:30]}. "
+                f"Name them with {ID_FLAG} and {_LABEL_FLAG}."
+            )
+        header, labels = roles["label"], []
+        cells: dict[str, list[str | None]] = {column: [] for column in [*candidates, roles.get("text")] if column}
+        with refuse_deep_nesting(source):
+            for row in rows.records:
+                if label := class_name(cell_text(row.get(header)), header):
+                    labels.append(label)
+                    for column, values in cells.items():
+                        values.append(clean_text(cell_text(row.get(column))))
+        ids = {column: cells[column] for column in candidates}
+        yield LabelTable(source.url, header, labels, ids, cells.get(roles.get("text", "")))
+
+
+@dataclass(frozen=True)
+class PossibleLabels:
+    """A table in a corpus's folder whose name or header suggests that it labels the posts of the others."""
+
+    clues: list[tuple[str, list[str]]]  # "id" or "text", and values that the other files' posts would then have there
+    has_text: bool  # or images. Without either, it cannot hold posts.
+    named_for_labels: bool
+
+    @property
+    def likeness(self) -> tuple[bool, bool]:
+        return not self.has_text, self.named_for_labels
+
+    @classmethod
+    def recognise(cls, source: Source, rows: Rows, settings: CorpusSettings) -> "PossibleLabels | None":
+        """Rows are read only from a table that may be one. Its description may be a reviewer's remark."""
+        flags = {f"{role}_column": getattr(settings, f"{role}_column") for role in USUAL_NAMES}
+        named = {flag: column for flag, column in flags.items() if column and find_column(rows.columns, column)}
+        roles = assign_roles(rows.columns, CorpusSettings(**named), source.url)
+        if source.format not in _TABLES or rows.in_file or not {"id", "label"} <= roles.keys():
+            return None
+        named_for_labels = _NAMED_FOR_LABELS.search(posixpath.basename(source.name)) is not None
+        has_only_remarks = "text_column" not in named and plain(roles.get("text", "description")) == "description"
+        if not named_for_labels and ("image" in roles or not has_only_remarks):
+            return None
+
+        # Whole posts may share ids with others by accident, so a table with images is recognised by its texts alone.
+        columns = {} if "image" in roles else dict.fromkeys([roles["id"], *id_columns(rows.columns)], "id")
+        columns |= {roles["text"]: "text"} if "text" in roles else {}
+        with refuse_deep_nesting(source):
+            sample = list(itertools.islice(rows.records, _SAMPLED_ROWS))
+            values = {name: {clean_text(cell_text(row.get(name))) for row in sample} for name in columns}
+        clues = [(role, sorted(filter(None, values[name]))) for name, role in columns.items()]
+        return cls([clue for clue in clues if clue[1]], "text" in roles or "image" in roles, named_for_labels)

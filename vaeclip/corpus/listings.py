@@ -1,0 +1,76 @@
+"""What a worker knows of the image files of a corpus. It is kept in a temporary database, as there may be millions."""
+
+import functools
+import os
+import posixpath
+import sqlite3
+import stat
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+from vaeclip import storage
+from vaeclip.corpus.images import is_image_name
+
+
+class Listings:
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.database = sqlite3.connect("", check_same_thread=False)
+        self.database.execute("create table stamps (folder, name, stamp, primary key (folder, name)) without rowid")
+        self.listed: set[str] = set()
+        self.walked = False
+        self.canonical_folder = functools.lru_cache(2**14)(storage.canonical)
+
+    def stamp(self, url: str) -> str | None:
+        """A value that changes when the file does, or None if there is no such file."""
+        if storage.is_local(url):
+            return _local_stamp(url)
+        self.list_folders_of([url])
+        found = self.database.execute("select stamp from stamps where folder = ? and name = ?", posixpath.split(url))
+        return next(found, [None])[0]
+
+    def real_folder(self, url: str) -> str:
+        """The folder in which a file lies once all links are followed."""
+        if storage.is_local(url) and os.path.islink(url):
+            return posixpath.dirname(storage.canonical(url))
+        return self.canonical_folder(url.rpartition("/")[0] or "/")
+
+    def list_folders_of(self, urls: Iterable[str]) -> None:
+        """In an object store, one request lists a thousand files."""
+        folders = list({posixpath.dirname(url) for url in urls if not storage.is_local(url)} - self.listed)
+        for folder, entries in zip(folders, storage.each(storage.listing, folders)):
+            files = ((folder, name, storage.stamp(entry)) for name, entry in entries.items() if entry["type"] == "file")
+            self.database.executemany("insert into stamps values (?, ?, ?)", files)
+            self.listed.add(folder)
+
+    def paths_named(self, file: str) -> list[str]:
+        """The images under the root that have this `comparable` name, with or without their extension."""
+        if not self.walked:
+            self.database.execute("create table names (name, path)")
+            self.database.executemany("insert into names values (?, ?)", self._names())
+            self.database.execute("create index by_name on names (name, path)")
+            self.walked = True
+        found = self.database.execute("select path from names where name = ?", [os.fsencode(file)])
+        return sorted((os.fsdecode(path) for (path,) in found), key=lambda path: (path.split("/")[:-1], path))
+
+    def _names(self) -> Iterator[tuple[bytes, bytes]]:
+        for path in filter(is_image_name, storage.walk(self.root)):
+            name = comparable(path.rpartition("/")[2])
+            for key in (name, name.rpartition(".")[0]):
+                yield os.fsencode(key), os.fsencode(path)
+
+
+def comparable(path: str) -> str:
+    return unicodedata.normalize("NFC", path).casefold()
+
+
+def _local_stamp(path: str) -> str | None:
+    try:
+        found = os.stat(path)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    except OSError:
+        if len(path) > 4000 or any(len(os.fsencode(part)) > 255 for part in path.split("/")):
+            return None
+        return storage.current_stamp(path)  # tries again, and fails the job if the fault lasts
+    return f"{found.st_size}-{found.st_mtime}" if stat.S_ISREG(found.st_mode) else None

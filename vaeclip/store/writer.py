@@ -1,0 +1,296 @@
+"""How every job writes its output folder.
+
+A job holds the folder's lock, writes its files into a draft under `WORK`, and publishes them when all are there.
+Until then the earlier output stays as it was. Publishing deletes only files that the manifest lists as its own.
+"""
+
+import json
+import posixpath
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from vaeclip import storage
+from vaeclip.errors import VaeclipError, redact
+from vaeclip.manifest import (
+    FILES_OF_KIND,
+    FORMAT_VERSION,
+    MANIFEST,
+    WORK,
+    Files,
+    Manifest,
+    own_files,
+    read_manifest,
+    replacement_marks,
+)
+from vaeclip.store.locks import LOCK_PREFIX, Lock, hold
+
+# A job records where its input lay, but it is the same job after that input has moved.
+_LOCATIONS = {"corpus", "source"}
+
+
+@contextmanager
+def reserve(url: str, kind: str, inputs: Iterable[str | None] = (), names: Collection[str] = ()) -> Iterator[Lock]:
+    """Hold a folder, after checking that it can take an output of this kind without harm to any other file.
+
+    `names` are the files that the job will write besides those that every output of its kind has.
+    """
+    entry = storage.info(url)
+    if entry and entry["type"] != "directory":
+        raise VaeclipError(f"{url} is a file. --out names a folder.")
+    refuse_inputs_inside(url, inputs)
+    with hold(url) as lock:
+        manifest = read_manifest(url)
+        if manifest and manifest["kind"] != kind:
+            raise VaeclipError(f"{url} holds another kind of output ({manifest['kind']}). Choose another --out.")
+        if manifest and "publishing" in manifest:
+            manifest = _complete_publishing(url, manifest)
+        own = own_files(url, manifest)
+        _refuse_taken(url, [*FILES_OF_KIND[kind], *names, *[MANIFEST] * (manifest is None)], own)
+        if kind in ("store", "scores") and manifest is None:
+            _refuse_visible_files(url)
+        yield lock
+
+
+@contextmanager
+def writing(
+    url: str,
+    kind: str,
+    job: dict[str, Any],
+    overwrite: bool,
+    inputs: Iterable[str | None] = (),
+    names: Collection[str] = (),
+) -> Iterator["Writer"]:
+    """Reserve the folder for `job`, which is all that tells this job from another of its kind."""
+    with reserve(url, kind, inputs, names) as lock:
+        writer = Writer(url, kind, job, lock)
+        if not overwrite:
+            writer.refuse_other_job()
+        try:
+            yield writer
+        except Exception:
+            with suppress(VaeclipError):  # the first error is the one to report
+                writer.leave_no_trace()
+            raise
+
+
+def refuse_inputs_inside(out: str, inputs: Iterable[str | None]) -> None:
+    folder = storage.canonical(out)
+    for url in filter(None, inputs):
+        if storage.is_within(storage.canonical(url), folder) or storage.is_within(url, out):
+            raise VaeclipError(
+                f"--out {out} contains {url}, which this job reads. An output may not contain its own input, "
+                f"so choose another folder, such as {out}/results."
+            )
+
+
+class Writer:
+    """One job's hold on its output folder."""
+
+    def __init__(self, url: str, kind: str, job: dict[str, Any], lock: Lock) -> None:
+        self.url, self.kind, self.lock = url, kind, lock
+        self.job = json.loads(redact(json.dumps(job)))
+        self.manifest = read_manifest(url)  # of what the folder holds now, which may be another job's output
+        self.own = own_files(url, self.manifest)
+        self.scratch = _scratch(url, self.job)  # kept for this job's next run, and removed by `publish`
+        self.draft = f"{self.scratch}/draft"
+        self.checkpoints = f"{self.scratch}/checkpoints"
+
+    @property
+    def same_job(self) -> bool:
+        return self.manifest is not None and _identity(self.manifest["job"]) == _identity(self.job)
+
+    @property
+    def moved(self) -> bool:
+        """Whether the input lies elsewhere than it did for the output in the folder."""
+        earlier = self.manifest["job"] if self.manifest else self.job
+        return any(earlier.get(name) != self.job.get(name) for name in _LOCATIONS)
+
+    def refuse_other_job(self) -> None:
+        if self.manifest and not self.same_job and self._has_results(self.manifest):
+            theirs, ours = _identity(self.manifest["job"]), _identity(self.job)
+            differing = ", ".join(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+            raise VaeclipError(
+                f"{self.url} holds a different job (it differs in: {differing}). "
+                "Choose another --out, or pass --overwrite to replace it."
+            )
+
+    def present(self) -> set[str]:
+        """The own files that are in the folder."""
+        return _existing(self.url, self.own)
+
+    def intact(self) -> dict[str, str]:
+        """The files that this same job has published and that still hold what it wrote, with their checksums."""
+        if not self.manifest or not self.same_job:
+            return {}
+        recorded = {name: checksum for name, checksum in self.own.items() if checksum}
+        if self.manifest.get("versions") and self.manifest["versions"] == _versions(self.url, self.own):
+            return recorded
+        found = storage.each(storage.file_checksum, [f"{self.url}/{name}" for name in recorded])
+        return {name: checksum for (name, checksum), now in zip(recorded.items(), found) if now == checksum}
+
+    def damaged(self) -> list[str]:
+        """The files that this same job has published and that have changed or gone since."""
+        intact = self.intact()
+        return [name for name, checksum in self.own.items() if self.same_job and checksum and name not in intact]
+
+    def is_finished(self) -> bool:
+        return self.manifest is not None and self.same_job and self.manifest["complete"]
+
+    def begin(self, names: Collection[str] = ()) -> str:
+        """Start the work. Returns the folder in which to write `names`.
+
+        That is the draft, unless the output folder holds nothing that must be protected or that readers could see
+        twice. Writing straight into it then spares an object store a copy of every part.
+        """
+        _refuse_taken(self.url, names, self.own)
+        present = self.present()
+        if self.manifest and present:
+            holds_other_files = present - {*names, *FILES_OF_KIND[self.kind]}
+            if self.manifest["complete"] or not self.same_job or holds_other_files:
+                return self.draft
+        self._save(self._describe(dict.fromkeys([*sorted(present), *names]), complete=False))
+        return self.url
+
+    def announce(self) -> None:
+        """Mark a folder that holds nothing yet as this job's, and unfinished."""
+        if not self.present():
+            self.begin()
+
+    def publish(self, files: Files | None = None, later: Collection[str] = (), **fields: Any) -> None:
+        """Make `files` the output, in place of the earlier one. Left out, they are all the files in the draft.
+
+        Each is taken from the draft if it is there, and must otherwise be in the folder already. A checksum of None
+        is worked out here. `later` are files that this job will add afterwards. `fields` go into the manifest.
+        """
+        drafted = set(storage.walk(self.draft))
+        files = dict.fromkeys(sorted(drafted)) if files is None else dict(files)
+        moving = [name for name in files if name in drafted]
+        _refuse_taken(self.url, [*files, *later], self.own)
+        present = self.present()
+        if lost := sorted(files.keys() - drafted - present):
+            raise VaeclipError(f"{self.url}/{lost[0]} went while the job ran. Run the same command again.")
+        for name, checksum in files.items():
+            files[name] = checksum or storage.file_checksum(f"{self.draft if name in drafted else self.url}/{name}")
+
+        manifest = self._describe(files | dict.fromkeys(later), complete=False) | fields
+        steps = dict.fromkeys(sorted(present - files.keys()), "remove") | dict.fromkeys(moving, "move")
+        manifest["publishing"] = steps
+        self.lock.check()
+        if steps:  # recorded first, so that the next job can complete them if this one is killed
+            storage.write_json(f"{self.url}/{MANIFEST}", manifest)
+        self.manifest = _complete_publishing(self.url, manifest)
+        self.own = self.manifest["files"]
+        self.clear_work()
+
+    def amend(self, **fields: Any) -> None:
+        """Change fields of the published manifest."""
+        self._save((self.manifest or {}) | fields)
+
+    def clear_work(self) -> None:
+        """Remove the scratch folders of all jobs, and what killed ones left half written."""
+        for name in storage.listing(f"{self.url}/{WORK}"):
+            if not name.startswith(LOCK_PREFIX):
+                storage.remove_tree(f"{self.url}/{WORK}/{name}")
+        for name in filter(storage.is_temporary, storage.listing(self.url)):
+            storage.remove_file(f"{self.url}/{name}")
+
+    def leave_no_trace(self) -> None:
+        """After a failure, take back what the job set up, unless it holds work that the next run can use."""
+        self.lock.check()
+        self.manifest = read_manifest(self.url)
+        started_here = self.manifest is not None and self.same_job and not self.manifest["complete"]
+        if started_here and self.manifest and not self._has_results(self.manifest):
+            storage.remove_file(f"{self.url}/{MANIFEST}")
+        elif started_here:
+            return
+        if not any(storage.walk(self.draft)) and not any(storage.walk(self.checkpoints)):
+            storage.remove_tree(self.scratch)
+
+    def _has_results(self, manifest: Manifest) -> bool:
+        checkpoints = f"{_scratch(self.url, manifest['job'])}/checkpoints"
+        return (
+            manifest["complete"] or "publishing" in manifest or bool(self.present()) or any(storage.walk(checkpoints))
+        )
+
+    def _describe(self, files: Files, complete: bool) -> Manifest:
+        manifest = {"kind": self.kind, "format_version": FORMAT_VERSION, "job": self.job, "complete": complete}
+        # Spreadsheets for people outlive the output that they came with. See `sheets`.
+        kept = {"sheets": self.manifest["sheets"]} if self.manifest and "sheets" in self.manifest else {}
+        return manifest | kept | {"files": files}
+
+    def _save(self, manifest: Manifest) -> None:
+        self.lock.check()
+        storage.write_json(f"{self.url}/{MANIFEST}", manifest)
+        self.manifest, self.own = manifest, own_files(self.url, manifest)
+
+
+def _identity(job: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in job.items() if name not in _LOCATIONS and value is not None}
+
+
+def _scratch(url: str, job: dict[str, Any]) -> str:
+    return f"{url}/{WORK}/{storage.digest(_identity(job))}"
+
+
+def _complete_publishing(url: str, manifest: Manifest) -> Manifest:
+    """Carry out the manifest's `publishing` steps and mark it complete. Each step can be repeated safely."""
+    steps, draft = manifest["publishing"], f"{_scratch(url, manifest['job'])}/draft"
+    marks = replacement_marks(manifest)
+    for mark in marks:
+        storage.write(f"{url}/{mark}", b"vaeclip is replacing the parts in this folder.\n")
+    # Outdated parts go before new ones arrive, or a reader could see a post in both.
+    outdated = [f"{url}/{name}" for name, step in steps.items() if step == "remove"]
+    list(storage.each(storage.remove_file, outdated))
+    drafted = _existing(draft, [name for name, step in steps.items() if step == "move"])
+    targets = {f"{draft}/{name}": f"{url}/{name}" for name in sorted(drafted)}
+    list(storage.each(lambda source: storage.move(source, targets[source]), list(targets)))
+    for mark in marks:
+        storage.remove_file(f"{url}/{mark}")
+    for folder in {posixpath.dirname(name) for name in outdated} - {url}:
+        storage.remove_if_empty(folder)
+
+    manifest = {name: value for name, value in manifest.items() if name != "publishing"} | {"complete": True}
+    if versions := _versions(url, manifest["files"]):
+        manifest["versions"] = versions
+    storage.write_json(f"{url}/{MANIFEST}", manifest)
+    return manifest
+
+
+def _listed(url: str, names: Iterable[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Those of `names` that exist, with their descriptions, from one listing of each folder."""
+    by_folder = defaultdict(list)
+    for name in names:
+        by_folder[posixpath.dirname(name)].append(name)
+    for folder, some in by_folder.items():
+        entries = storage.listing(f"{url}/{folder}".rstrip("/"))
+        yield from ((name, entries[file]) for name in some if (file := posixpath.basename(name)) in entries)
+
+
+def _existing(url: str, names: Iterable[str]) -> set[str]:
+    return {name for name, entry in _listed(url, names) if entry["type"] != "directory"}
+
+
+def _refuse_taken(url: str, names: Iterable[str], own: Files) -> None:
+    new = [name for name in names if name not in own]
+    folders = {posixpath.dirname(name) for name in new} - {""}
+    for name in [*dict(_listed(url, new)), *_existing(url, folders)]:
+        raise VaeclipError(
+            f"This job would replace {url}/{name}, which no vaeclip manifest lists as its own. "
+            "Move it away, or choose another --out."
+        )
+
+
+def _refuse_visible_files(url: str) -> None:
+    """Parquet readers take every file in a folder for a part, unless its name starts with one of these."""
+    if others := [name for name in storage.listing(url) if not name.startswith(("_", "."))]:
+        raise VaeclipError(f"{url} holds other files, such as {others[0]}. Choose an empty folder for --out.")
+
+
+def _versions(url: str, files: Files) -> str | None:
+    """A digest of the files' ETags. While it is unchanged, an object store need not be read to check them."""
+    if storage.is_local(url):
+        return None
+    tags = {name: entry.get("ETag") or entry.get("etag") for name, entry in _listed(url, filter(files.get, files))}
+    return storage.digest(tags) if tags and all(tags.values()) else None
