@@ -24,15 +24,16 @@ def runs(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="/proc is the folder that not even root can write to")
-def test_a_read_only_folder_and_cache_cost_a_warning(tmp_path, model):
-    env = os.environ | {"VAECLIP_CACHE": "/proc/cache", "TMPDIR": str(tmp_path)}
-    done = cli(
-        "score", make_corpus(tmp_path / "corpus", 4), "--model", model, "--out", tmp_path / "out", cwd="/proc", env=env
-    )
-    assert done.returncode == 0 and len(table(tmp_path / "out")) == 4, done.stderr
-    assert done.stderr.count("warning: MLflow cannot record this job") == 1 and list(
-        tmp_path.glob("vaeclip-*/compiled/*")
-    )
+def test_a_read_only_folder_home_and_cache_cost_a_warning(tmp_path, store, model, encoder, monkeypatch):
+    monkeypatch.setenv("VAECLIP_CACHE", "/proc/cache")
+    flags = ["--model", model, "--out", tmp_path / "out", "--workers=1"]
+    done = cli("score", store, *flags, cwd="/proc", env=os.environ | {"HOME": "/proc"})
+    assert done.returncode == 0 and len(table(tmp_path / "out")) == 400, done.stderr
+    assert done.stderr.count("warning: MLflow cannot record this job") == 1
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert vaeclip.embed(make_corpus(tmp_path / "corpus", 4), tmp_path / "store", encoder=encoder).rows == 4
+    assert list(tmp_path.glob("vaeclip-*/compiled/*"))
 
 
 @pytest.mark.parametrize("fault", ["not a database", "half made"])

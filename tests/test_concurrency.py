@@ -6,7 +6,9 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import duckdb
 import fsspec
 import pytest
 from servers import answers, free_port, serving, wait_for
@@ -154,6 +156,9 @@ def test_a_reader_gets_the_old_posts_or_the_new_ones_or_an_error(tmp_path, encod
                 seen.append(list(table(out)["id"]))
             except (OSError, ValueError):
                 seen.append(None)
+            # DuckDB looks into every subfolder.
+            with suppress(duckdb.Error):
+                assert duckdb.sql(f"select count(*) from '{out}/**/*.parquet'").fetchall() in ([(40,)], [(41,)])
 
         return call
 

@@ -30,6 +30,8 @@ def labels_by_row(store, labels, **settings):
             for header in ("falsified", "misleading", "flagged", "target", "label", "not_fake")
         ),
         ("flagged", "True False satire", None),
+        ("flagged", "True no", None),
+        ("label", "true fake", "true"),
         ("veracity", "1 0", None),
         ("is_real", "True False real", None),
         ("veracity", "True False", "true"),
@@ -92,6 +94,8 @@ def test_task_ids_are_not_taken_for_post_ids(tmp_path, encoder):
         with pytest.raises(VaeclipError, match=f"{cause}.*--id-column"):
             labels_by_row(store.url, saved(renamed[columns]))
     assert labels_by_row(store.url, tmp_path / "labels.csv", id_column="post_id") == right
+    with pytest.raises(VaeclipError, match="No id"):  # labels for other posts, whose task ids still match
+        labels_by_row(store.url, saved(export[["id", "label"]].assign(news_id=range(100, 106))))
 
 
 def test_a_table_may_use_the_id_that_the_corpus_carried(tmp_path, encoder):

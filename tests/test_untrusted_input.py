@@ -63,7 +63,7 @@ def test_a_fusion_that_could_not_be_imported_again_is_refused(tmp_path, store, m
 
 
 @pytest.mark.parametrize("fault", ["no tokenizer", "empty tokenizer", "classifier"])
-def test_an_incomplete_encoder_is_refused(tmp_path, fault):
+def test_an_incomplete_encoder_is_refused(tmp_path, encoder, fault):
     folder, corpus = tmp_path / "encoder", make_corpus(tmp_path / "corpus", 2)
     make_encoder(folder, "clip")
     if fault == "classifier":
@@ -75,7 +75,8 @@ def test_an_incomplete_encoder_is_refused(tmp_path, fault):
         transformers.CLIPTokenizer().save_pretrained(folder)
     with pytest.raises(VaeclipError, match="missing .* weights" if fault == "classifier" else "tokenizer"):
         vaeclip.embed(corpus, tmp_path / "store", encoder=folder)
-    assert not (tmp_path / "store").exists()
+    assert not list(tmp_path.glob("store/part-*"))
+    assert vaeclip.embed(corpus, tmp_path / "store", encoder=encoder).rows == 2  # with no need to overwrite
 
 
 def test_predict_takes_a_table_and_refuses_what_is_not_posts(model, corpus):

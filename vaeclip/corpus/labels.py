@@ -26,7 +26,7 @@ _HEADER_ASKS_IF_REAL = re.compile("(is)?(real|true|genuine|authentic|truthful|fa
 _HEADER_ASKS_IF_FAKE = re.compile("(is)?(fake|false|rumou?r|hoax|[dm]isinfo(rmation)?)(news)?")
 _HEADER_RATES_TRUTH = re.compile("veracity|verdict|truth|truthfulness")
 # Beside one of these, true and false rate a claim as a fact-checker does.
-_TRUTH_RATING = re.compile("true|false|pants|mix|unverified|unproven|misleading|miscaptioned|context")
+_TRUTH_RATING = re.compile("true|false|fake|rumou?r|hoax|pants|mix|unverified|unproven|misleading|miscaptioned|context")
 
 
 def class_name(cell: str | None, column: str = "") -> str | None:
@@ -79,12 +79,12 @@ def _evidently_real(classes: list[str], headers: Collection[str]) -> list[str]:
     """The classes that could be the real one. The user is asked unless there is exactly one."""
     words = [name for name in classes if plain(name) in REAL_WORDS]
     for no, yes in _ANSWERS:
-        if no in classes and yes in classes:
+        if yes in classes and (no in classes or yes in words):
             meanings = {_real_answer(plain(header), no, yes) for header in headers}
-            if len(meanings) == 1 and (real := meanings.pop()):
-                return [real, *(name for name in words if name != yes)]
+            if len(meanings) == 1 and (real := meanings.pop()) in classes:
+                return [str(real), *(name for name in words if name != yes)]
             if not any(_TRUTH_RATING.search(name) for name in classes if name not in (no, yes)):
-                return [no, yes]
+                return []
     return words
 
 

@@ -16,6 +16,7 @@ from vaeclip.encoder.posts import MAX_IMAGES_A_POST, Content, PostEncoder, decod
 from vaeclip.errors import VaeclipError
 from vaeclip.store.parts import EMBEDDINGS, HASHES, read_part, summarise, write_part
 from vaeclip.store.plan import Task, read_staged
+from vaeclip.store.writer import in_draft
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class ShardEncoder:
         for name in task.carried:
             columns[name] = posts[name] if name in posts.column_names else pa.nulls(len(posts), pa.string())
         part = pa.table(columns, metadata={"precision": self.encode.backbone.precision})
-        checksum = write_part(f"{task.target if shard.part == task.part else task.draft}/{shard.part}", part)
+        checksum = write_part(task.target if shard.part == task.part else in_draft(task.draft, shard.part), part)
         return summarise(shard.part, part) | {"checksum": checksum, "planned": task.part, "gone": shard.images_gone}
 
     def _write_cues(self, folder: str) -> None:

@@ -8,27 +8,24 @@ from vaeclip.detector import NEEDS, Detector
 from vaeclip.grouping.fingerprints import identity
 from vaeclip.settings import VerdictSettings
 from vaeclip.store.outputs import Output
-from vaeclip.store.parts import read_named, read_part, summarise_scores, write_part
+from vaeclip.store.parts import PartToScore, read_named, read_part, summarise_scores, write_part
 from vaeclip.threads import compute
 
 
 class PartScorer:
-    def __init__(
-        self, store: str, model: str, fusion: str, out: str, verdict: VerdictSettings, threads: int | None
-    ) -> None:
-        self.store, self.out, self.verdict, self.threads = store, out, verdict, threads
+    def __init__(self, model: str, fusion: str, verdict: VerdictSettings, threads: int | None) -> None:
+        self.verdict, self.threads = verdict, threads
         self.detector = Detector.load(model, allow_fusion=fusion)
         known = read_named(Output.open(model, "model"), "posts.parquet", ["key", "post", "side"])
         self.known, self.sides = identity(known).combine_chunks(), known["side"]
         self.known_sources = set(pc.unique(pc.replace_substring_regex(known["key"], r":\d+$", "")).to_pylist())
 
-    def __call__(self, parts: list[tuple[str, str | None, str]]) -> list[dict[str, Any]]:
-        """Each is the name of a part of the store, its checksum, and the name for its scores."""
-        return compute(lambda names: self._score(*names), parts, self.threads)
+    def __call__(self, parts: list[PartToScore]) -> list[dict[str, Any]]:
+        return compute(self._score, parts, self.threads)
 
-    def _score(self, source: str, checksum: str | None, target: str) -> dict[str, Any]:
+    def _score(self, part: PartToScore) -> dict[str, Any]:
         columns = ["id", "key", "split", "text_hash", "image_hashes", *NEEDS]
-        posts = read_part(f"{self.store}/{source}", columns, checksum)
+        posts = read_part(part.source, columns, part.checksum)
         split = posts["split"]
         if posts["key"][0].as_py().rpartition(":")[0] in self.known_sources:
             # The side that a post had in training, which may have been drawn. The part is what gets hashed.
@@ -37,5 +34,5 @@ class PartScorer:
             split = pc.coalesce(self.sides.filter(shared).take(pc.index_in(ours, self.known.filter(shared))), split)
         scores = self.detector.score(posts, self.verdict).add_column(0, "id", posts["id"])
         scores = scores.append_column("split", split).append_column("key", posts["key"])
-        scores = scores.replace_schema_metadata({"source": checksum or ""})
-        return summarise_scores(target, scores) | {"checksum": write_part(f"{self.out}/{target}", scores)}
+        scores = scores.replace_schema_metadata({"source": part.checksum or ""})
+        return summarise_scores(part.name, scores) | {"checksum": write_part(part.target, scores)}

@@ -10,7 +10,7 @@ from vaeclip.jobs.tracking import tracked
 from vaeclip.manifest import Files
 from vaeclip.settings import AuditSettings
 from vaeclip.store.parts import Store, total, write_part
-from vaeclip.store.writer import writing
+from vaeclip.store.writer import in_draft, writing
 
 if TYPE_CHECKING:
     from vaeclip.evaluation.audit import Audit
@@ -29,7 +29,7 @@ def audit(store: storage.PathLike, out: storage.PathLike, **settings: Any) -> di
         start = 0
         for name, posts in zip(_names(opened), opened.scan(["id", "status", "key"])):
             rows = slice(start, start := start + len(posts))
-            files[name] = write_part(f"{writer.draft}/{name}", _pairs(posts, found, rows))
+            files[name] = write_part(in_draft(writer.draft, name), _pairs(posts, found, rows))
         storage.write(f"{writer.draft}/report.html", audit_page(opened, found))
         writer.publish(files)
         summary = found.summary()

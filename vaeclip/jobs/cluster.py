@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import secrets
 import socket
 import sys
 import threading
@@ -70,6 +71,8 @@ def connect(out: str | None = None, *inputs: str) -> "Shared":
         except (OSError, ValueError) as error:
             raise VaeclipError(f"Cannot reach the Ray cluster at RAY_ADDRESS: {error}") from None
     elif not ray.is_initialized():
+        if not os.access(os.path.expanduser("~"), os.W_OK) and "RAY_AUTH_TOKEN_PATH" not in os.environ:
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Ray would fail to save one in ~/.ray
         # With no dashboard, the API server's only task is usage statistics, for which it asks the cloud metadata
         # addresses even when they are switched off.
         with (

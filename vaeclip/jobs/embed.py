@@ -22,7 +22,7 @@ from vaeclip.store.ledger import LEDGER
 from vaeclip.store.parts import Store, summarise, total
 from vaeclip.store.resume import Earlier, earlier_work, publish_parts
 from vaeclip.store.reuse import reusable_parts
-from vaeclip.store.writer import Writer, writing
+from vaeclip.store.writer import Writer, in_draft, writing
 from vaeclip.threads import cores
 
 _SMALL_WORK = 1024  # images
@@ -124,12 +124,12 @@ def _tasks(planned: Plan, earlier: Earlier, writer: Writer, reading: Reading) ->
         name = min(planned.parts, key=lambda name: planned.parts[name].work)
         pending, reusable = {name: planned.parts[name]}, {name: [name]}
     reading.ensure_staged(pending.values())
-    target = writer.begin(planned.parts)
+    targets = writer.begin(planned.parts)
     return [
         plan.Task(
             root=reading.sources[0].root,
             staged=reading.folder,
-            target=writer.draft if name in earlier.entries else target,
+            target=in_draft(writer.draft, name) if name in earlier.entries else targets[name],
             draft=writer.draft,
             shard=shard,
             part=name,

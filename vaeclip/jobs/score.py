@@ -13,7 +13,7 @@ from vaeclip.jobs.tracking import tracked
 from vaeclip.manifest import read_manifest
 from vaeclip.settings import CorpusSettings, ScoreSettings, VerdictSettings
 from vaeclip.store.outputs import Output
-from vaeclip.store.parts import Store, summarise_scores, total
+from vaeclip.store.parts import PartToScore, Store, summarise_scores, total
 from vaeclip.store.resume import earlier_work, publish_parts
 from vaeclip.store.sheets import remove_unedited_sheets, save_sheet
 from vaeclip.store.writer import Writer, writing
@@ -131,12 +131,16 @@ def _score_parts(
     checksums = {name: store.output.checksum(part["name"]) for name, part in planned.items()}
     # A part is scored again if the store's part has been, as after a repair or with another precision.
     parts = {name: part for name, part in earlier.entries.items() if part.get("source") == checksums.get(name, "")}
-    pending = [(part["name"], checksums[name], name) for name, part in planned.items() if name not in parts]
-    rows = sum(planned[name]["rows"] for *_, name in pending)
-    target = writer.begin(planned)
-    for *_, name in pending:  # an outdated part in the draft would be published in place of the new one
-        if earlier.urls.get(name) == f"{writer.draft}/{name}":
-            storage.remove_file(earlier.urls[name])
+    targets = writer.begin(planned)
+    for name, url in earlier.urls.items():  # an outdated part in the draft must not be published in place of the new
+        if name not in parts and storage.is_within(url, writer.draft):
+            storage.remove_file(url)
+    pending = [
+        PartToScore(f"{store.url}/{part['name']}", checksums[name], name, targets[name])
+        for name, part in planned.items()
+        if name not in parts
+    ]
+    rows = sum(planned[task.name]["rows"] for task in pending)
     if pending:
         shared, model_url = None, model.url
         if not cluster.stays_here(settings, rows <= _SMALL_POSTS):
@@ -146,7 +150,7 @@ def _score_parts(
         verdict = VerdictSettings(**settings.only(VerdictSettings))
         threads = 1 if shared else None
         # The user has allowed this fusion, or `open_model` would have refused it.
-        scorer = partial(_scorer, store.url, model_url, card["settings"]["fusion"], target, verdict, threads)
+        scorer = partial(_scorer, model_url, card["settings"]["fusion"], verdict, threads)
         step = min(_PARTS_A_TASK, 1 + len(pending) // 16) if shared else 2 * _PARTS_A_TASK
         tasks = [pending[at : at + step] for at in range(0, len(pending), step)]
         with console.progress("score", rows, "posts") as advance:

@@ -125,10 +125,8 @@ class Run:
     def end(self, status: str) -> None:
         if self.id:
             os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-            self.record(lambda client, run: client.set_terminated(run, status))
-            if not self.is_recording:  # the fault may have been in one file only
-                with suppress(Exception):
-                    self.client.set_terminated(self.id, "FAILED")
+            with suppress(Exception):  # this is tried even after a failure, which may have concerned one file only
+                self.client.set_terminated(self.id, status)
 
     def _open(self) -> str:
         experiment = self._experiment(os.environ.get("MLFLOW_EXPERIMENT_NAME", "vaeclip"))

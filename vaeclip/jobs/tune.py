@@ -63,7 +63,7 @@ def tune(
             run.log_settings({"store": opened.url, "model": writer.url, "space": job["space"]} | chosen.model_dump())
             if trials:
                 console.say(f"Keeping {len(trials)} finished trials.")
-            ledger = f"{writer.begin([_LEDGER])}/{_LEDGER}"
+            ledger = writer.begin([_LEDGER])[_LEDGER]
             if planned > len(trials):
                 cluster.connect(writer.url, opened.url)
                 large = chosen.workers is not None or chosen.device == "cuda" or len(selection.rows) > _LARGE_POSTS

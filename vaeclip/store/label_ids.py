@@ -41,7 +41,8 @@ def post_ids(table: LabelTable, store: Store, named: bool) -> tuple[list[str | N
         return joins[0].values, None
 
     _look_up(joins, table.texts or [], store)
-    possible = [join for join in joins if _identifies_posts(join)]
+    # The corpus's own header stays in the running even if it matches nothing: the table may be for other posts.
+    possible = [join for join in joins if _identifies_posts(join) or _has_own_header(join, store)]
     if not possible:
         return joins[0].values, None
     chosen = _choose(possible, store, named)
@@ -86,12 +87,14 @@ def _choose(joins: list[_Join], store: Store, named: bool) -> _Join | None:
     leading = [join for join in joins if join.agreement == best]
     if _label_alike(leading):
         return leading[0]
-    own_headers = {plain(header) for header in store.headers("id")} - {"id"}  # every tool has a column called id
     one_column = len({join.column for join in leading}) == 1
-    namesakes = [
-        join for join in leading if (plain(join.column) in own_headers if join.store_column == "id" else one_column)
-    ]
+    namesakes = [join for join in leading if _has_own_header(join, store) or (one_column and join.store_column != "id")]
     return namesakes[0] if len(namesakes) == 1 else None
+
+
+def _has_own_header(join: _Join, store: Store) -> bool:
+    """Whether the column is named as the corpus named its ids. Every tool has an `id`, so that is no sign."""
+    return join.store_column == "id" and plain(join.column) in {plain(name) for name in store.headers("id")} - {"id"}
 
 
 def _label_alike(joins: list[_Join]) -> bool:

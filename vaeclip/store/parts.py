@@ -4,7 +4,7 @@ import errno
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -134,6 +134,13 @@ def summarise(name: str, part: pa.Table) -> dict[str, Any]:
         "labelled": len(part) - part["label"].null_count,
         "precision": part.schema.metadata[b"precision"].decode(),
     }
+
+
+class PartToScore(NamedTuple):
+    source: str  # the URL of a store's part
+    checksum: str | None
+    name: str  # of the part of scores
+    target: str  # the URL at which to write it
 
 
 def summarise_scores(name: str, part: pa.Table) -> dict[str, Any]:

@@ -62,8 +62,8 @@ class Task:
 
     root: str
     staged: str  # the folder of the staged shards
-    target: str  # the folder for the part
-    draft: str  # the folder for any file that was not planned to go into `target`
+    target: str  # the URL for the part
+    draft: str  # the folder for any other file
     shard: Shard
     part: str
     carried: list[str]

@@ -10,7 +10,7 @@ from vaeclip import storage
 from vaeclip.errors import DamagedFile
 from vaeclip.manifest import Files
 from vaeclip.store.parts import check_embeddings, read_part
-from vaeclip.store.writer import Writer
+from vaeclip.store.writer import Writer, drafted_files
 
 Entry = dict[str, Any]  # what the manifest says of a part, and its "checksum"
 
@@ -33,8 +33,10 @@ def earlier_work(writer: Writer, summarise: Callable[[str, pa.Table], Entry]) ->
     damaged = [name for name, checksum in own.items() if checksum and name not in intact]
 
     unrecorded = {name: f"{writer.url}/{name}" for name in writer.present() if name in own and not own[name]}
-    unrecorded |= {name: f"{writer.draft}/{name}" for name in storage.listing(writer.draft)}
+    unrecorded |= drafted_files(writer.draft)
     unrecorded = {name: url for name, url in unrecorded.items() if name.startswith("part-")}
+
+    names = {url: name for name, url in unrecorded.items()}
 
     def inspect(url: str) -> Entry | None:
         try:
@@ -42,9 +44,9 @@ def earlier_work(writer: Writer, summarise: Callable[[str, pa.Table], Entry]) ->
             check_embeddings(url, part)
         except DamagedFile:
             return None
-        return summarise(url.rpartition("/")[2], part) | {"checksum": storage.file_checksum(url)}
+        return summarise(names[url], part) | {"checksum": storage.file_checksum(url)}
 
-    for (name, url), entry in zip(unrecorded.items(), storage.each(inspect, list(unrecorded.values()))):
+    for (url, name), entry in zip(names.items(), storage.each(inspect, list(names))):
         if entry:
             entries[name], urls[name] = entry, url
             continue

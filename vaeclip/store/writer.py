@@ -28,6 +28,8 @@ from vaeclip.store.locks import LOCK_PREFIX, Lock, hold
 
 # A job records where its input lay, but it is the same job after that input has moved.
 _LOCATIONS = {"corpus", "source"}
+# A part in a draft has this suffix, since some readers take `**/*.parquet` even from folders that start with `_`.
+_DRAFT_SUFFIX = ".draft"
 
 
 @contextmanager
@@ -85,6 +87,16 @@ def refuse_inputs_inside(out: str, inputs: Iterable[str | None]) -> None:
             )
 
 
+def in_draft(draft: str, name: str) -> str:
+    """Where a file of the output lies until it is published."""
+    return f"{draft}/{name}{_DRAFT_SUFFIX if posixpath.basename(name).startswith('part-') else ''}"
+
+
+def drafted_files(draft: str) -> dict[str, str]:
+    """The name in the output of each file in a draft, with its URL."""
+    return {name.removesuffix(_DRAFT_SUFFIX): f"{draft}/{name}" for name in storage.walk(draft)}
+
+
 class Writer:
     """One job's hold on its output folder."""
 
@@ -138,10 +150,10 @@ class Writer:
     def is_finished(self) -> bool:
         return self.manifest is not None and self.same_job and self.manifest["complete"]
 
-    def begin(self, names: Collection[str] = ()) -> str:
-        """Start the work. Returns the folder in which to write `names`.
+    def begin(self, names: Collection[str] = ()) -> dict[str, str]:
+        """Start the work. Returns the URL at which to write each of `names`.
 
-        That is the draft, unless the output folder holds nothing that must be protected or that readers could see
+        That is in the draft, unless the output folder holds nothing that must be protected or that readers could see
         twice. Writing straight into it then spares an object store a copy of every part.
         """
         _refuse_taken(self.url, names, self.own)
@@ -149,9 +161,9 @@ class Writer:
         if self.manifest and present:
             holds_other_files = present - {*names, *FILES_OF_KIND[self.kind]}
             if self.manifest["complete"] or not self.same_job or holds_other_files:
-                return self.draft
+                return {name: in_draft(self.draft, name) for name in names}
         self._save(self._describe(dict.fromkeys([*sorted(present), *names]), complete=False))
-        return self.url
+        return {name: f"{self.url}/{name}" for name in names}
 
     def announce(self) -> None:
         """Mark a folder that holds nothing yet as this job's, and unfinished."""
@@ -164,15 +176,15 @@ class Writer:
         Each is taken from the draft if it is there, and must otherwise be in the folder already. A checksum of None
         is worked out here. `later` are files that this job will add afterwards. `fields` go into the manifest.
         """
-        drafted = set(storage.walk(self.draft))
+        drafted = drafted_files(self.draft)
         files = dict.fromkeys(sorted(drafted)) if files is None else dict(files)
         moving = [name for name in files if name in drafted]
         _refuse_taken(self.url, [*files, *later], self.own)
         present = self.present()
-        if lost := sorted(files.keys() - drafted - present):
+        if lost := sorted(files.keys() - drafted.keys() - present):
             raise VaeclipError(f"{self.url}/{lost[0]} went while the job ran. Run the same command again.")
         for name, checksum in files.items():
-            files[name] = checksum or storage.file_checksum(f"{self.draft if name in drafted else self.url}/{name}")
+            files[name] = checksum or storage.file_checksum(drafted.get(name, f"{self.url}/{name}"))
 
         manifest = self._describe(files | dict.fromkeys(later), complete=False) | fields
         steps = dict.fromkeys(sorted(present - files.keys()), "remove") | dict.fromkeys(moving, "move")
@@ -200,11 +212,11 @@ class Writer:
         """After a failure, take back what the job set up, unless it holds work that the next run can use."""
         self.lock.check()
         self.manifest = read_manifest(self.url)
-        started_here = self.manifest is not None and self.same_job and not self.manifest["complete"]
-        if started_here and self.manifest and not self._has_results(self.manifest):
+        if self.manifest and self.same_job and not self.manifest["complete"]:
+            # A worker may yet write a file that the manifest has reserved, and nothing else would list it.
+            if self.own or self._has_results(self.manifest):
+                return
             storage.remove_file(f"{self.url}/{MANIFEST}")
-        elif started_here:
-            return
         if not any(storage.walk(self.draft)) and not any(storage.walk(self.checkpoints)):
             storage.remove_tree(self.scratch)
 
@@ -243,8 +255,7 @@ def _complete_publishing(url: str, manifest: Manifest) -> Manifest:
     # Outdated parts go before new ones arrive, or a reader could see a post in both.
     outdated = [f"{url}/{name}" for name, step in steps.items() if step == "remove"]
     list(storage.each(storage.remove_file, outdated))
-    drafted = _existing(draft, [name for name, step in steps.items() if step == "move"])
-    targets = {f"{draft}/{name}": f"{url}/{name}" for name in sorted(drafted)}
+    targets = {source: f"{url}/{name}" for name, source in drafted_files(draft).items() if steps.get(name) == "move"}
     list(storage.each(lambda source: storage.move(source, targets[source]), list(targets)))
     for mark in marks:
         storage.remove_file(f"{url}/{mark}")
