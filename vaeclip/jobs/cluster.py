@@ -11,10 +11,11 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from vaeclip import NO_TELEMETRY, storage
+from vaeclip import NO_TELEMETRY, cache, storage
 from vaeclip.errors import VaeclipError
 from vaeclip.jobs import console
 from vaeclip.manifest import WORK
@@ -71,8 +72,8 @@ def connect(out: str | None = None, *inputs: str) -> "Shared":
         except (OSError, ValueError) as error:
             raise VaeclipError(f"Cannot reach the Ray cluster at RAY_ADDRESS: {error}") from None
     elif not ray.is_initialized():
-        if not os.access(os.path.expanduser("~"), os.W_OK) and "RAY_AUTH_TOKEN_PATH" not in os.environ:
-            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Ray would fail to save one in ~/.ray
+        if "RAY_AUTH_TOKEN_PATH" not in os.environ and not cache.can_write_in(Path.home() / ".ray"):
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Ray would fail to save one there
         # With no dashboard, the API server's only task is usage statistics, for which it asks the cloud metadata
         # addresses even when they are switched off.
         with (
