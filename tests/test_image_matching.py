@@ -157,7 +157,7 @@ def test_image_roots_may_be_several_and_remote_and_serve_relative_paths(tmp_path
     assert list(table(tmp_path / "store")["status"]) == ["ok"] * 4
 
 
-def test_a_report_shows_only_pictures_that_were_embedded_with_leave(tmp_path, encoder):
+def test_a_report_shows_only_pictures_that_were_embedded_and_allowed(tmp_path, encoder):
     from vaeclip.evaluation.pages import example_posts
     from vaeclip.store.parts import Store
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from world import QUICK, make_corpus, make_pairs, put, snapshot, table, write_csv
+from world import QUICK, make_corpus, make_pairs, put, snapshot, table, write_csv, zero_the_middle
 
 import vaeclip
 from vaeclip import VaeclipError
@@ -139,7 +139,7 @@ def test_outputs_without_a_list_of_files_are_replaced_as_carefully(tmp_path, sto
     assert len(table(tmp_path / "scores")) == 400 and {path.read_text() for path in mine} == {"mine"}
 
 
-def test_finetune_notices_edited_captions_and_labels(tmp_path, encoder):
+def test_finetune_notices_edited_captions_and_labels_and_repairs_its_weights(tmp_path, encoder):
     pairs, out = make_pairs(tmp_path / "pairs", 40), tmp_path / "tuned"
     labels = write_csv(
         tmp_path / "labels.csv", [{"post": f"pairs.csv:{n}", "is": ("real", "fake")[n < 3]} for n in range(1, 41)]
@@ -166,3 +166,10 @@ def test_finetune_notices_edited_captions_and_labels(tmp_path, encoder):
             path.write_bytes(original)
     vaeclip.finetune(pairs, out, overwrite=True, **settings)
     assert snapshot(out)["model.safetensors"] != before["model.safetensors"]
+
+    whole = snapshot(out)
+    zero_the_middle(out / "model.safetensors")
+    with pytest.raises(VaeclipError, match="model.safetensors is missing or damaged"):
+        vaeclip.embed(pairs, tmp_path / "store", encoder=out)
+    vaeclip.finetune(pairs, out, **settings)
+    assert snapshot(out) == whole

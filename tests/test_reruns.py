@@ -118,9 +118,11 @@ def test_a_damaged_store_or_scores_file_is_named_and_repaired(tmp_path, corpus, 
 
 
 def test_other_programs_can_check_the_pages_too(tmp_path, store):
-    zero_the_middle(part := shutil.copy(min(store.glob("part-*")), tmp_path / "part"))
-    with pytest.raises(OSError, match="CRC|header"):
-        pq.read_table(part, page_checksum_verification=True)
+    part = min(store.glob("part-*"))
+    vector = table(part)["image_embedding"][0].tobytes()
+    (tmp_path / "part").write_bytes(part.read_bytes().replace(vector, bytes(len(vector))))
+    with pytest.raises(OSError, match="CRC"):
+        pq.read_table(tmp_path / "part", page_checksum_verification=True)
 
 
 @pytest.mark.parametrize("is_complete", [True, False])

@@ -6,7 +6,7 @@ import mlflow
 import pytest
 from ray import tune
 from servers import wait_for
-from world import CHECKPOINTS, VAECLIP, make_pairs
+from world import CHECKPOINTS, VAECLIP, make_pairs, put
 
 import vaeclip
 from vaeclip import VaeclipError
@@ -39,6 +39,10 @@ def test_a_killed_sweep_keeps_its_trials_and_saves_the_winner(tmp_path, store, h
         [client.get_run(sweep["run"]).info.experiment_id], f"tags.mlflow.parentRunId = '{sweep['run']}'"
     )
     assert len(children) >= 15  # the kill may fall between a trial's record and its run
+
+    notes = put(tmp_path / "test/notes.txt", "mine")
+    vaeclip.train(store, tmp_path, overwrite=True, **QUICK)  # the sweep's files go, and nothing else
+    assert list(tmp_path.glob("test/*")) == [notes] and not list(tmp_path.glob("sweep.*"))
 
 
 def test_a_grid_shares_its_stages_and_stops_poor_trials(tmp_path, store, monkeypatch):

@@ -5,7 +5,7 @@ import posixpath
 import re
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal, NamedTuple
@@ -64,6 +64,7 @@ class ImageFinder:
         self.table_stems = {_stem(name) for name in sources}
         self.root_has_tables = any("/" not in name for name in sources)
         self._match = functools.lru_cache(2**14)(self._search)
+        self._may_read = functools.lru_cache(2**14)(self._is_readable)
 
     def prepare(self, names: Iterable[str], table: str) -> None:
         """List the remote folders that these names lead to, several at a time."""
@@ -75,26 +76,32 @@ class ImageFinder:
         """An image that a reader has found itself needs only a check that no link leads it out of the corpus."""
         if isinstance(image, str):
             return self._match(image, table)
-        return Match("exact", image) if is_inside(image.reference) else self._if_readable(Match("exact", image), table)
+        if storage.is_local(self.root) and not is_inside(image.reference):
+            return self._at(image.reference, table, "exact", None) or Match("missing")
+        return Match("exact", image)
 
-    def _candidates(self, path: str, table: str) -> list[str]:
+    def _candidates(self, path: str, table: str) -> Iterator[str]:
         """The references that a path may stand for as it is written, likeliest first."""
         if path.startswith(self.own_prefix):
-            return [posixpath.normpath(path.removeprefix(self.own_prefix))]
-        if "://" in path:
-            return [path] if any(storage.is_within(path, folder) for folder in self.image_roots) else []
-        if path.startswith("/"):  # a corpus in an object store means nothing on this machine by such a path
-            return [posixpath.normpath(path)] if any(map(storage.is_local, self.readable)) else []
-        folders = dict.fromkeys([posixpath.dirname(table), ""])
-        relative = [posixpath.normpath(posixpath.join(folder, path)) for folder in folders]
-        return relative + [image_url(folder, posixpath.normpath(path)) for folder in self.image_roots]
+            yield posixpath.normpath(path.removeprefix(self.own_prefix))
+        elif "://" in path:
+            if any(storage.is_within(path, folder) for folder in self.image_roots):
+                yield path
+        elif path.startswith("/"):
+            if any(map(storage.is_local, self.readable)):  # a corpus in an object store means no file here by it
+                yield posixpath.normpath(path)
+        else:
+            if "/" in table:
+                yield posixpath.normpath(f"{table.rpartition('/')[0]}/{path}")
+            yield posixpath.normpath(path)
+            yield from (image_url(folder, posixpath.normpath(path)) for folder in self.image_roots)
 
     def _search(self, name: str, table: str) -> Match:
         path = _as_path(name)
         for reference in self._candidates(path, table):
-            if image := self._located(reference):
-                return self._if_readable(Match("exact", image, self._exact_claim(reference, path, table)), table)
-        return self._if_readable(self._by_name(path.removeprefix(self.own_prefix), table), table)
+            if match := self._at(reference, table, "exact", self._exact_claim(reference, path, table)):
+                return match
+        return self._by_name(path.removeprefix(self.own_prefix), table)
 
     def _exact_claim(self, reference: str, path: str, table: str) -> Claim:
         """A table in a subfolder that falls back on the root yields to a table at the root that names the same file."""
@@ -123,35 +130,38 @@ class ImageFinder:
         depth = max((depths[found] for found in fitting), default=0)
         best = [found for found in fitting if depths[found] == depth]
         # Copies of one image in several folders are common. Different files with one name are not guessed between.
-        if not best or (len(best) > 1 and not self._are_copies(best)) or not (image := self._located(best[0])):
+        if not best or (len(best) > 1 and not self._are_copies(best)):
             return Match("ambiguous")
 
-        if (_folders(best[0]) - spelt) & self.table_stems:  # val.csv may use train/1.png unless train.csv does too
-            return Match("loose", image, Claim.of(best[0], f"{table} {path}", -1))
-        if not is_foreign and _is_below_and_spelt_alike(best[0], name, table):
-            return Match("loose", image, Claim.of(best[0]))
-        return Match("loose", image, Claim.of(best[0], path.removeprefix("https:").removeprefix("http:"), depth))
+        reference = best[0]
+        if (_folders(reference) - spelt) & self.table_stems:  # val.csv may use train/1.png unless train.csv does too
+            claim = Claim.of(reference, f"{table} {path}", -1)
+        elif not is_foreign and _is_below_and_spelt_alike(reference, name, table):
+            claim = Claim.of(reference)
+        else:
+            claim = Claim.of(reference, path.removeprefix("https:").removeprefix("http:"), depth)
+        return self._at(reference, table, "loose", claim) or Match("missing")
 
     def _are_copies(self, references: list[str]) -> bool:
         contents = (content for _, content in fetch(self.root, references))
         first = next(contents)
         return all(content == first for content in contents)
 
-    def _located(self, reference: str) -> Located | None:
-        stamp = None if is_inside(reference) else self.listings.stamp(image_url(self.root, reference))
-        return Located(reference, stamp) if stamp else None
+    def _at(self, reference: str, table: str, how: Literal["exact", "loose"], claim: Claim | None) -> Match | None:
+        """The match with a file, or None if there is no such file."""
+        found = None if is_inside(reference) else self.listings.look_up(image_url(self.root, reference))
+        if found is None:
+            return None
+        stamp, folder = found
+        if not self._may_read(folder, table):
+            return Match("outside", outside=folder)
+        return Match(how, Located(reference, stamp), claim)
 
-    def _if_readable(self, match: Match, table: str) -> Match:
+    def _is_readable(self, folder: str, table: str) -> bool:
         """A table may come from anyone. It must not pull other pictures on this machine into reports."""
-        if not match.image:
-            return match
-        folder = self.listings.real_folder(image_url(self.root, match.image.reference))
-        if any(storage.is_within(folder, readable) for readable in self.readable):
-            return match
         # A corpus may be put together from links to folders. What lies beside a table there is still its own.
-        if storage.is_within(folder, self.listings.canonical_folder(posixpath.dirname(f"{self.root}/{table}"))):
-            return match
-        return Match("outside", outside=folder)
+        beside_table = storage.canonical(posixpath.dirname(f"{self.root}/{table}"))
+        return any(storage.is_within(folder, readable) for readable in (*self.readable, beside_table))
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Class names, and which of them means real."""
 
 import difflib
+import functools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Mapping
@@ -29,6 +30,7 @@ _HEADER_RATES_TRUTH = re.compile("veracity|verdict|truth|truthfulness")
 _TRUTH_RATING = re.compile("true|false|fake|rumou?r|hoax|pants|mix|unverified|unproven|misleading|miscaptioned|context")
 
 
+@functools.lru_cache(1024)
 def class_name(cell: str | None, column: str = "") -> str | None:
     """A label without its case, padding, final period or a spreadsheet's `.0`. None means unlabelled."""
     name = re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", cell or "").strip().lower()).removesuffix(".")

@@ -21,19 +21,18 @@ class Listings:
         self.walked = False
         self.canonical_folder = functools.lru_cache(2**14)(storage.canonical)
 
-    def stamp(self, url: str) -> str | None:
-        """A value that changes when the file does, or None if there is no such file."""
+    def look_up(self, url: str) -> tuple[str, str] | None:
+        """A stamp that changes when the file does, and its folder once all links are followed. None if it is absent."""
+        folder, _, name = url.rpartition("/")
         if storage.is_local(url):
-            return _local_stamp(url)
-        self.list_folders_of([url])
-        found = self.database.execute("select stamp from stamps where folder = ? and name = ?", posixpath.split(url))
-        return next(found, [None])[0]
-
-    def real_folder(self, url: str) -> str:
-        """The folder in which a file lies once all links are followed."""
-        if storage.is_local(url) and os.path.islink(url):
-            return posixpath.dirname(storage.canonical(url))
-        return self.canonical_folder(url.rpartition("/")[0] or "/")
+            stamp, is_link = _local_stamp(url)
+            if stamp and is_link:
+                folder = posixpath.dirname(storage.canonical(url))
+        else:
+            self.list_folders_of([url])
+            found = self.database.execute("select stamp from stamps where folder = ? and name = ?", (folder, name))
+            stamp = next(found, [None])[0]
+        return (stamp, self.canonical_folder(folder or "/")) if stamp else None
 
     def list_folders_of(self, urls: Iterable[str]) -> None:
         """In an object store, one request lists a thousand files."""
@@ -64,13 +63,16 @@ def comparable(path: str) -> str:
     return unicodedata.normalize("NFC", path).casefold()
 
 
-def _local_stamp(path: str) -> str | None:
+def _local_stamp(path: str) -> tuple[str | None, bool]:
+    """The stamp, and whether the path may be a link. Most files are none, and cost one system call."""
     try:
-        found = os.stat(path)
+        found = os.lstat(path)
+        if is_link := stat.S_ISLNK(found.st_mode):
+            found = os.stat(path)
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None
+        return None, False
     except OSError:
         if len(path) > 4000 or any(len(os.fsencode(part)) > 255 for part in path.split("/")):
-            return None
-        return storage.current_stamp(path)  # tries again, and fails the job if the fault lasts
-    return f"{found.st_size}-{found.st_mtime}" if stat.S_ISREG(found.st_mode) else None
+            return None, False
+        return storage.current_stamp(path), True  # tries again, and fails the job if the fault lasts
+    return f"{found.st_size}-{found.st_mtime}" if stat.S_ISREG(found.st_mode) else None, is_link

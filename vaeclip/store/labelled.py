@@ -1,6 +1,5 @@
 """The labelled posts of a store, with labels that may have arrived after it was embedded."""
 
-import functools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -33,13 +32,12 @@ class _Given:
 
 def find_labelled(store: Store, settings: LabelSettings) -> Labelled:
     given = _read_labels(store, settings) if settings.labels else _Given({}, set(), [], [])
-    # Stores from before 0.3.0 hold words such as "unsure" as labels.
-    current_name = functools.cache(class_name)
     rows, labels, from_table, matched, changed, start = [], [], [], Counter[str](), [], 0
     for part in store.manifest["parts"]:
         if given.labels or part["labelled"]:
             posts = store.read(part["name"], ["id", "label"])
-            own_labels = map(current_name, posts["label"].to_pylist())
+            # Stores from before 0.3.0 hold words such as "unsure" as labels.
+            own_labels = map(class_name, posts["label"].to_pylist())
             for row, (name, own) in enumerate(zip(posts["id"].to_pylist(), own_labels), start):
                 label = given.labels.get(name, own)
                 if label is None or name in given.conflicting:
