@@ -19,7 +19,19 @@ parser.add_argument("--old", help="earlier scores to compare with")
 parser.add_argument("--encoder", help="the model's encoder, if it is not the default")
 parser.add_argument("--prevalence", type=float, help="the share of the archive that you expect to be fake")
 parser.add_argument("--top", type=int, default=500, help="length of the review queue")
+parser.add_argument("--image-root", action="append", help="a folder outside the archive that holds its images")
+parser.add_argument("--allow-removals", action="store_true", help="go on even if many posts have left the archive")
+parser.add_argument("--allow-fusion", help="the model's custom fusion, as module:Class")
 given = parser.parse_args()
 
-vaeclip.embed(given.corpus, given.store, **{"encoder": given.encoder} if given.encoder else {})
-vaeclip.score(given.store, given.model, given.scores, prevalence=given.prevalence, top=given.top, compare=given.old)
+encoder = {"encoder": given.encoder} if given.encoder else {}
+vaeclip.embed(given.corpus, given.store, image_root=given.image_root, allow_removals=given.allow_removals, **encoder)
+vaeclip.score(
+    given.store,
+    given.model,
+    given.scores,
+    prevalence=given.prevalence,
+    top=given.top,
+    compare=given.old,
+    allow_fusion=given.allow_fusion,
+)

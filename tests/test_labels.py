@@ -170,6 +170,12 @@ def test_a_table_of_labels_in_the_corpus_is_not_posts(tmp_path, encoder, capsys,
         assert bool(re.search(f"Skipped .*{name}.*--labels", capsys.readouterr().out)) != is_posts
 
 
+def test_posts_in_a_column_of_another_name_are_not_skipped_as_labels(tmp_path, encoder):
+    put(make_corpus(tmp_path / "corpus", 4).with_name("claims.csv"), "id,label,statement\nq0,fake,red\n")
+    with pytest.raises(VaeclipError, match="claims.csv has no text or image column"):
+        vaeclip.embed(tmp_path / "corpus", tmp_path / "store", encoder=encoder)
+
+
 def test_the_report_sets_test_beside_validation_and_flags_a_gap(tmp_path, model, encoder, capsys):
     def edit(number, post):  # in this event, many real posts look as only fakes did in training
         return post | {"label": "real"} if number % 8 in (1, 3, 5) else post

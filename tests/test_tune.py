@@ -40,6 +40,9 @@ def test_a_killed_sweep_keeps_its_trials_and_saves_the_winner(tmp_path, store, h
     )
     assert len(children) >= 15  # the kill may fall between a trial's record and its run
 
+    extended = vaeclip.tune(store, tmp_path, trials=15, **QUICK)
+    assert extended["trials"][:-1] == sweep["trials"] and json.loads(ledger.read_text()) == extended
+
     notes = put(tmp_path / "test/notes.txt", "mine")
     vaeclip.train(store, tmp_path, overwrite=True, **QUICK)  # the sweep's files go, and nothing else
     assert list(tmp_path.glob("test/*")) == [notes] and not list(tmp_path.glob("sweep.*"))

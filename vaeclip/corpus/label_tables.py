@@ -64,7 +64,8 @@ class PossibleLabels:
     """A table in a corpus's folder whose name or header suggests that it labels the posts of the others."""
 
     clues: list[tuple[str, list[str]]]  # "id" or "text", and values that the other files' posts would then have there
-    has_text: bool  # or images. Without either, it cannot hold posts.
+    has_text: bool  # or images, in a column that has been recognised
+    has_other_columns: bool  # than ids and labels. Without any, it cannot hold posts.
     named_for_labels: bool
 
     @property
@@ -91,4 +92,9 @@ class PossibleLabels:
             sample = list(itertools.islice(rows.records, _SAMPLED_ROWS))
             values = {name: {clean_text(cell_text(row.get(name))) for row in sample} for name in columns}
         clues = [(role, sorted(filter(None, values[name]))) for name, role in columns.items()]
-        return cls([clue for clue in clues if clue[1]], "text" in roles or "image" in roles, named_for_labels)
+        return cls(
+            clues=[(role, values) for role, values in clues if values],
+            has_text="text" in roles or "image" in roles,
+            has_other_columns=len(rows.columns) > 2,
+            named_for_labels=named_for_labels,
+        )

@@ -100,10 +100,12 @@ class Reading:
                 [plan.Request(self.by_name[name]) for name, table in possible.items() if table.likeness == least]
             )
             possible = {name: table for name, table in possible.items() if table.likeness > least}
-        labels = [name for name, table in possible.items() if not table.has_text or self._describes_posts(table)]
+        labels = [
+            name for name, table in possible.items() if not table.has_other_columns or self._describes_posts(table)
+        ]
         self._stage([plan.Request(self.by_name[name]) for name in possible if name not in labels])
         return [
-            f"Skipped {self.by_name[name].url}: it holds labels for the other files' posts. Give it as --labels."
+            f"Skipped {self.by_name[name].url}: it holds labels, not posts. They are used only if given as --labels."
             for name in labels
         ]
 
