@@ -74,6 +74,11 @@ def file_checksum(url: str) -> str | None:
     return total.hexdigest()
 
 
+def text_key(text: str) -> int:
+    """A hash that is the same in every process and fits an int64, for comparing millions of texts in arrays."""
+    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) >> 1
+
+
 def digest(*values: Any) -> str:
     """A short, stable fingerprint of JSON-like values."""
     return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
+
+from vaeclip.storage import text_key
 
 CERTAIN = 2**31  # the rank of a claim that no other can unseat
 
@@ -20,11 +21,7 @@ class Claim(NamedTuple):
 
     @classmethod
     def of(cls, reference: str, name: str = "", rank: int = CERTAIN) -> "Claim":
-        return cls(_hash(reference), _hash(name) if name else 0, rank)
-
-
-def _hash(text: str) -> int:
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) >> 1
+        return cls(text_key(reference), text_key(name) if name else 0, rank)
 
 
 def unseated_claims(tables: Sequence[str], claims_of: Callable[[str], bytes]) -> dict[str, frozenset[Claim]]:

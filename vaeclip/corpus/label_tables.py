@@ -35,12 +35,13 @@ class LabelTable:
 
 def read_label_tables(settings: LabelSettings, corpus_id_headers: list[str]) -> Iterator[LabelTable]:
     """The files of `--labels`. A column that is named as the corpus named its ids could hold them here too."""
+    reading = CorpusSettings(**settings.only(TableSettings))
     for source in find_sources(storage.absolute(settings.labels or "")):
-        rows = open_rows(source, CorpusSettings(**settings.only(TableSettings)))
+        rows = open_rows(source, reading)
         for named, flag in ((settings.id_column, ID_FLAG), (settings.label_column, _LABEL_FLAG)):
             if named and not find_column(rows.columns, named):
                 raise VaeclipError(f"{source.url} has no column {named!r} for {flag}. It has {rows.columns[:30]}.")
-        roles = assign_roles(rows.columns, CorpusSettings(**settings.only(TableSettings)), source.url)
+        roles = assign_roles(rows.columns, reading, source.url)
         candidates = [roles["id"]] if settings.id_column else id_columns(rows.columns, corpus_id_headers)
         if not candidates or "label" not in roles:
             raise VaeclipError(

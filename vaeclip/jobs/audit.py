@@ -20,14 +20,15 @@ def audit(store: storage.PathLike, out: storage.PathLike, **settings: Any) -> di
     """Find mismatched pairs and duplicates in `store`, with no labels and no model. Returns its counts."""
     chosen, opened = AuditSettings.of(settings), Store(store)
     out = storage.absolute(out)
-    with writing(out, "audit", {"store": opened.fingerprint}, chosen.overwrite, [opened.url], _names(opened)) as writer:
+    names = [f"pairs/{name}" for name in opened.derived_parts()]
+    with writing(out, "audit", {"store": opened.fingerprint}, chosen.overwrite, [opened.url], names) as writer:
         from vaeclip.evaluation.audit import audit_page, audit_store
 
         with console.progress("audit", opened.rows, "posts") as advance:
             found = audit_store(opened, advance)
         files: Files = {"report.html": None}
         start = 0
-        for name, posts in zip(_names(opened), opened.scan(["id", "status", "key"])):
+        for name, posts in zip(names, opened.scan(["id", "status", "key"])):
             rows = slice(start, start := start + len(posts))
             files[name] = write_part(in_draft(writer.draft, name), _pairs(posts, found, rows))
         storage.write(f"{writer.draft}/report.html", audit_page(opened, found))
@@ -41,10 +42,6 @@ def audit(store: storage.PathLike, out: storage.PathLike, **settings: Any) -> di
     console.show_counts("Status", total(opened.manifest["parts"], "status"))
     console.say(f"Pairs: {out}/pairs\nReport: {out}/report.html")
     return summary
-
-
-def _names(store: Store) -> list[str]:
-    return [f"pairs/{name.rpartition('.')[0]}.parquet" for name in store.parts]
 
 
 def _pairs(posts: pa.Table, found: "Audit", rows: slice) -> pa.Table:

@@ -40,7 +40,7 @@ def finetune(corpus: storage.PathLike, out: storage.PathLike, **settings: Any) -
     job |= chosen.only(CorpusSettings, SplitSettings, LabelColumnSettings, MatcherSettings)
     inputs = [corpus, *corpus_inputs(sources, checkpoint, chosen), *label_inputs(chosen)]
     with writing(out, "encoder", job, chosen.overwrite, inputs) as writer:
-        damaged = writer.damaged()
+        damaged = writer.damaged(writer.intact())
         console.show_repairs(out, damaged)
         if damaged or not writer.is_finished():
             with tracked("finetune") as run:

@@ -111,22 +111,14 @@ def _is_meant_as_store(source: str) -> bool:
 
 def _refuse_other_store(writer: Writer, store: Store) -> None:
     """A store that has only moved still has every part that was scored."""
-    if writer.moved and writer.present() - _part_names(store).keys():
-        raise VaeclipError(
-            f"{writer.url} holds a different job (it differs in: source). "
-            "Choose another --out, or pass --overwrite to replace it."
-        )
-
-
-def _part_names(store: Store) -> dict[str, dict[str, Any]]:
-    """The name of each part of the scores, with the manifest's entry for the part of the store that it is from."""
-    return {part["name"].rpartition(".")[0] + ".parquet": part for part in store.manifest["parts"]}
+    if writer.moved and writer.present() - store.derived_parts().keys():
+        raise writer.other_job_error(["source"])
 
 
 def _score_parts(
     store: Store, model: Output, writer: Writer, settings: ScoreSettings, card: dict[str, Any], share_model: bool
 ) -> None:
-    planned, earlier = _part_names(store), earlier_work(writer, summarise_scores)
+    planned, earlier = store.derived_parts(), earlier_work(writer, summarise_scores)
     console.show_repairs(writer.url, [name for name in earlier.damaged if name in planned])
     checksums = {name: store.output.checksum(part["name"]) for name, part in planned.items()}
     # A part is scored again if the store's part has been, as after a repair or with another precision.

@@ -80,7 +80,7 @@ def holds_model(writer: Writer) -> bool:
 
     if not writer.is_finished():
         return False
-    damaged = writer.damaged()
+    damaged = writer.damaged(writer.intact())
     console.show_repairs(writer.url, damaged)
     if not damaged:
         with suppress(DamagedFile):  # a model from before 0.3.0 has no checksums, so only loading it shows damage

@@ -172,6 +172,10 @@ class Store:
         named = self.manifest["job"].get(f"{role}_column")
         return self.manifest.get("headers", {}).get(role) or ([named] if named else [])
 
+    def derived_parts(self) -> dict[str, dict[str, Any]]:
+        """The name of each part of an output that has this store's rows, with the entry of the part that it is from."""
+        return {part["name"].rpartition(".")[0] + ".parquet": part for part in self.manifest["parts"]}
+
     def read(self, part: str, columns: list[str]) -> pa.Table:
         return read_named(self.output, part, columns)
 

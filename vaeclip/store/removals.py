@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from vaeclip.corpus.images import is_inside
 from vaeclip.errors import VaeclipError
+from vaeclip.storage import text_key
 
 SMALL_SHARE = 0.05
 COLUMNS = ["id", "text", "images"]
@@ -62,17 +62,15 @@ def _keys(parts: Iterable[pa.Table]) -> np.ndarray:
     blocks = [np.zeros((0, 3), np.int64)]
     for part in parts:
         posts = zip(*(part[name].to_pylist() for name in COLUMNS))
-        keys = [(_hash(name), _hash(text or _file_names(images) or name), len(images)) for name, text, images in posts]
+        keys = [
+            (text_key(name), text_key(text or _file_names(images) or name), len(images)) for name, text, images in posts
+        ]
         blocks.append(np.array(keys, np.int64).reshape(-1, 3))
     return np.concatenate(blocks)
 
 
 def _file_names(images: list[str]) -> str:
     return "\0".join(posixpath.basename(image) for image in images if not is_inside(image))
-
-
-def _hash(text: str) -> int:
-    return xxhash.xxh3_64_intdigest(text.encode()) >> 1
 
 
 def _shortfall(old_keys: np.ndarray, old_amounts: np.ndarray, new_keys: np.ndarray, new_amounts: np.ndarray) -> int:

@@ -30,7 +30,7 @@ def earlier_work(writer: Writer, summarise: Callable[[str, pa.Table], Entry]) ->
     entries = {part["name"]: part | {"checksum": intact[part["name"]]} for part in recorded if part["name"] in intact}
     urls = {name: f"{writer.url}/{name}" for name in entries}
     own = writer.own if writer.same_job else {}
-    damaged = [name for name, checksum in own.items() if checksum and name not in intact]
+    damaged = writer.damaged(intact)
 
     unrecorded = {name: f"{writer.url}/{name}" for name in writer.present() if name in own and not own[name]}
     unrecorded |= drafted_files(writer.draft)

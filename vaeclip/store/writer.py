@@ -122,11 +122,13 @@ class Writer:
     def refuse_other_job(self) -> None:
         if self.manifest and not self.same_job and self._has_results(self.manifest):
             theirs, ours = _identity(self.manifest["job"]), _identity(self.job)
-            differing = ", ".join(name for name in ours | theirs if ours.get(name) != theirs.get(name))
-            raise VaeclipError(
-                f"{self.url} holds a different job (it differs in: {differing}). "
-                "Choose another --out, or pass --overwrite to replace it."
-            )
+            raise self.other_job_error([name for name in ours | theirs if ours.get(name) != theirs.get(name)])
+
+    def other_job_error(self, differing: list[str]) -> VaeclipError:
+        return VaeclipError(
+            f"{self.url} holds a different job (it differs in: {', '.join(differing)}). "
+            "Choose another --out, or pass --overwrite to replace it."
+        )
 
     def present(self) -> set[str]:
         """The own files that are in the folder."""
@@ -142,9 +144,8 @@ class Writer:
         found = storage.each(storage.file_checksum, [f"{self.url}/{name}" for name in recorded])
         return {name: checksum for (name, checksum), now in zip(recorded.items(), found) if now == checksum}
 
-    def damaged(self) -> list[str]:
-        """The files that this same job has published and that have changed or gone since."""
-        intact = self.intact()
+    def damaged(self, intact: Collection[str]) -> list[str]:
+        """The files that this same job has published and that have changed or gone since, given `intact()`."""
         return [name for name, checksum in self.own.items() if self.same_job and checksum and name not in intact]
 
     def is_finished(self) -> bool:
