@@ -173,3 +173,13 @@ def test_finetune_notices_edited_captions_and_labels_and_repairs_its_weights(tmp
         vaeclip.embed(pairs, tmp_path / "store", encoder=out)
     vaeclip.finetune(pairs, out, **settings)
     assert snapshot(out) == whole
+
+
+def test_finetune_notices_a_changed_image_of_a_table_that_is_named_like_labels(tmp_path, encoder):
+    for seed, side in enumerate(("a", "b")):
+        make_corpus(tmp_path / "corpus" / side, 40, seed).rename(tmp_path / "corpus" / side / "labels.csv")
+    settings = {"encoder": encoder, "matcher_epochs": 1, "workers": 0, "precision": "fp32", "split": "random"}
+    vaeclip.finetune(tmp_path / "corpus", tmp_path / "tuned", **settings)
+    shutil.copy(tmp_path / "corpus/b/images/0.png", tmp_path / "corpus/a/images/0.png")
+    with pytest.raises(VaeclipError, match="differs in: posts or labels"):
+        vaeclip.finetune(tmp_path / "corpus", tmp_path / "tuned", **settings)

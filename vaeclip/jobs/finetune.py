@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -9,8 +10,9 @@ from vaeclip import storage
 from vaeclip.corpus.finder import ImageFinder, TableImages
 from vaeclip.corpus.label_tables import PossibleLabels
 from vaeclip.corpus.posts import open_rows, read_posts
-from vaeclip.corpus.rows import Source
+from vaeclip.corpus.rows import Rows, Source
 from vaeclip.encoder.checkpoint import Checkpoint, find_checkpoint
+from vaeclip.errors import VaeclipError
 from vaeclip.jobs import cluster, console
 from vaeclip.jobs.embed import corpus_inputs, embed_sources, encoder_pool, open_corpus
 from vaeclip.jobs.tracking import Run, tracked
@@ -62,13 +64,19 @@ def _content(sources: list[Source], settings: FinetuneSettings) -> str:
     """A digest that changes with any post, image or label. Reading them takes little beside training on them."""
     total = hashlib.sha256()
     finder = ImageFinder(sources[0].root, settings.image_root, [source.name for source in sources])
+
+    def add_posts(source: Source, rows: Rows | None = None) -> None:
+        for post in read_posts(source, settings, TableImages(finder, source.name), rows)[1]:
+            total.update(json.dumps(post).encode())
+
     for source in sources:
         rows = open_rows(source, settings)
         if len(sources) > 1 and PossibleLabels.recognise(source, rows, settings):
             total.update(f"{storage.file_checksum(source.url)}".encode())
-            continue
-        for post in read_posts(source, settings, TableImages(finder, source.name), rows)[1]:
-            total.update(json.dumps(post).encode())
+            with suppress(VaeclipError):  # it may hold posts after all, and then their images count too
+                add_posts(source)
+        else:
+            add_posts(source, rows)
     return storage.digest(total.hexdigest(), list(map(storage.file_checksum, label_inputs(settings))))
 
 
