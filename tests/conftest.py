@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from world import QUICK, make_corpus, make_encoder
+from world import QUICK, make_corpus, make_encoder, unpack_released_outputs
 
 import vaeclip
 
@@ -78,3 +78,8 @@ def corpora():
     if "VAECLIP_CORPORA" not in os.environ:
         pytest.skip("VAECLIP_CORPORA is not set")
     return Path(os.environ["VAECLIP_CORPORA"])
+
+
+@pytest.fixture(scope="session")
+def released(home):
+    return unpack_released_outputs(home / "released")

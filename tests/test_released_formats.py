@@ -1,9 +1,11 @@
-"""format-1.tar.xz holds a store, a model and scores that release 0.1.0 wrote for a toy corpus. Never remake it."""
+"""The format-1 archives hold what releases 0.1.0 and 0.2.0 wrote for toy corpora. Never remake them."""
 
+import json
 import tarfile
 from pathlib import Path
 
 import pandas as pd
+import pytest
 from world import table
 
 import vaeclip
@@ -18,3 +20,18 @@ def test_outputs_of_format_one_open_whole(tmp_path):
     assert summary["posts"] == sum(move["posts"] for move in summary["changes"] if move["old"] == move["new"]) == 40
     assert vaeclip.evaluate(store, model, tmp_path / "evaluation")["n"] == (table(old)["split"] == "test").sum()
     assert vaeclip.audit(store, tmp_path / "audit")["pairs"] == 39
+
+
+@pytest.mark.parametrize(
+    "name", ["three-classes", "no-linear-paths", "text-only", "vae-clip", "robust-matching", "matcher-only"]
+)
+def test_each_kind_of_released_model_gives_its_scores_and_metrics(tmp_path, released, name):
+    store, model = released / ("pairs" if name == "matcher-only" else "store"), released / name / "model"
+    vaeclip.score(store, model, tmp_path / "scores")
+    pd.testing.assert_frame_equal(table(tmp_path / "scores"), table(released / name / "scores"), atol=1e-4)
+
+    labels = released / "three-classes.csv" if name == "three-classes" else None
+    found = pd.json_normalize(vaeclip.evaluate(store, model, tmp_path / "evaluation", labels=labels))
+    wanted = pd.json_normalize(json.loads((released / name / "metrics.json").read_text())).select_dtypes("number")
+    assert any(column.startswith("baselines.") for column in wanted)
+    pd.testing.assert_frame_equal(found[wanted.columns], wanted, atol=0.005)

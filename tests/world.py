@@ -166,6 +166,13 @@ def make_encoder(folder, family="siglip", seed=0, taught=False, width=32):
     return str(folder)
 
 
+def unpack_released_outputs(folder):
+    """Two toy stores, and six kinds of model with their scores and metrics. Release 0.2.0 wrote them all."""
+    with tarfile.open(Path(__file__).with_name("format-1-variants.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    return Path(folder)
+
+
 def cli(*arguments, **options):
     return subprocess.run([*VAECLIP, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options)
 
