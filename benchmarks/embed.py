@@ -19,8 +19,8 @@ import pyarrow.parquet as pq
 from measure import measure
 
 import vaeclip
-from vaeclip.encoder.backbone import Backbone
-from vaeclip.encoder.checkpoint import find_checkpoint
+from vaeclip.features.backbone import Backbone
+from vaeclip.features.checkpoint import find_checkpoint
 from vaeclip.settings import DEFAULT_ENCODER
 
 HERE, CORES = Path(__file__).resolve().parent, len(os.sched_getaffinity(0))

@@ -14,10 +14,10 @@ import torch
 import transformers
 from PIL import Image
 
-from vaeclip.encoder.backbone import Backbone, load_model
-from vaeclip.encoder.checkpoint import find_checkpoint
-from vaeclip.encoder.pixels import Preprocessor
-from vaeclip.encoder.posts import decode_all
+from vaeclip.features.backbone import Backbone, load_model
+from vaeclip.features.checkpoint import find_checkpoint
+from vaeclip.features.pixels import Preprocessor
+from vaeclip.features.post_encoder import decode_all
 from vaeclip.settings import DEFAULT_ENCODER
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -18,7 +18,7 @@ import pyarrow as pa
 from variants import read_store, show, with_column, write_variant
 
 import vaeclip
-from vaeclip.grouping.splits import deal
+from vaeclip.copies.splits import assign_groups
 
 NO_STYLE, NO_SIMILARITY = {"style": "none"}, {"similarity_weight": 0}
 ABLATIONS = {
@@ -56,7 +56,7 @@ def folds_of(store: Path, seed: int) -> list[Path]:
         vaeclip.audit(store, audit := given.out / store.name / "audit")
     posts = read_store(store)
     groups = pd.read_parquet(audit / "pairs").set_index("key")["duplicate_group"][posts["key"].to_pylist()].to_numpy()
-    folds = deal(groups, pd.factorize(posts["label"].to_pandas(), use_na_sentinel=False)[0], np.ones(5), seed)
+    folds = assign_groups(groups, pd.factorize(posts["label"].to_pandas(), use_na_sentinel=False)[0], np.ones(5), seed)
     splits = (pa.array(np.where(folds == fold, "test", "train")) for fold in range(5))
     return [
         write_variant(store, with_column(posts, "split", split), given.out / f"{store.name}-{seed}-{fold}")

@@ -15,7 +15,7 @@ import pyarrow as pa
 from variants import read_store, show, shuffled_sources, with_captions_from, with_column, write_variant
 
 import vaeclip
-from vaeclip.grouping.neighbours import nearest_vectors
+from vaeclip.copies.neighbours import nearest_vectors
 from vaeclip.store.parts import embedding_matrix
 
 # Plain InfoNCE has the same learning rate and steps as the others, so it keeps its last epoch. So does the ablation.

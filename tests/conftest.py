@@ -62,7 +62,7 @@ def other_model(home, store):
 @pytest.fixture
 def encoded(monkeypatch):
     """The images that the encoder has been given."""
-    from vaeclip.encoder.backbone import Backbone
+    from vaeclip.features.backbone import Backbone
 
     images, run = [], Backbone.__call__
     monkeypatch.setattr(

@@ -3,9 +3,9 @@
 import torch
 import torch.distributed as dist
 
-from vaeclip.model.noise import Noise
+from vaeclip.papers.batch_rng import BatchRng
 from vaeclip.training.loop import Loop, descend
-from vaeclip.training.team import Team
+from vaeclip.training.process_group import ProcessGroup
 
 
 def first_gradients(train, team):
@@ -19,7 +19,7 @@ def first_gradients(train, team):
             }
             size = len(next(iter(batch.values())))
             optimizer = torch.optim.SGD(stage.parameters.values(), 1e-4)
-            noise = Noise(torch.Generator().manual_seed(1), size, team.share(size))
+            noise = BatchRng(torch.Generator().manual_seed(1), size, team.share(size))
             descend(team, optimizer, stage.losses(batch, noise, optimizer)["loss"])
             found[stage.name] = torch.cat([p.grad.flatten() for p in stage.parameters.values() if p.grad is not None])
             return [{"stage": stage.name, "epoch": 0, "kept": True}]
@@ -38,4 +38,4 @@ def on_two_workers(function, given, folder):
 def _worker(rank, function, given, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
-    torch.save(function(given, Team(rank, 2)), folder / f"rank{rank}.pt")
+    torch.save(function(given, ProcessGroup(rank, 2)), folder / f"rank{rank}.pt")

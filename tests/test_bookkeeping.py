@@ -49,7 +49,7 @@ def test_a_broken_database_is_left_alone_and_the_job_goes_on(tmp_path, store, mo
 
 TRACKED = """
 import resource, signal, sys, vaeclip, mlflow
-from vaeclip.jobs.tracking import tracked
+from vaeclip.runtime.tracking import tracked
 if sys.argv[1:]:  # no file can grow past this size, as on a full disk
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))

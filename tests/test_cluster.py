@@ -177,17 +177,17 @@ def work(task):
     time.sleep(0.2)
     return cluster.this_node()
 try:
-    list(cluster.spread([0], cluster.Pool(lambda: work), on=cluster.connect("/proc/self/cwd/out")))
+    list(cluster.map_tasks([0], cluster.Pool(lambda: work), on=cluster.connect("/proc/self/cwd/out")))
 except vaeclip.VaeclipError as error:
     print(error, flush=True)
 shared, nodes = cluster.connect(), []
-for node in cluster.spread(range(600), cluster.Pool(lambda: work), on=shared):
+for node in cluster.map_tasks(range(600), cluster.Pool(lambda: work), on=shared):
     if node not in nodes:
         nodes.append(node)
         print("working", flush=True)
     if len(nodes) == 2:
         break
-print(list(cluster.spread([0], cluster.Pool(lambda: work, cpus=0, gpus=1), on=shared)) == nodes[1:])
+print(list(cluster.map_tasks([0], cluster.Pool(lambda: work, cpus=0, gpus=1), on=shared)) == nodes[1:])
 """
 
 

@@ -17,12 +17,12 @@ from torch.nn.functional import normalize
 from world import COLOURS, make_encoder, picture
 
 from vaeclip import VaeclipError
-from vaeclip.encoder import backbone
-from vaeclip.encoder.backbone import Backbone, cpu_precisions
-from vaeclip.encoder.checkpoint import FAMILIES, find_checkpoint
-from vaeclip.encoder.decode import UnusableImage, decode
-from vaeclip.encoder.graph import polynomial_gelu
-from vaeclip.encoder.posts import MAX_TEXT_CHARACTERS, Content, PostEncoder
+from vaeclip.features import backbone
+from vaeclip.features.backbone import Backbone, cpu_precisions
+from vaeclip.features.checkpoint import FAMILIES, find_checkpoint
+from vaeclip.features.decode import UnusableImage, decode
+from vaeclip.features.graph import polynomial_gelu
+from vaeclip.features.post_encoder import MAX_TEXT_CHARACTERS, DecodedPost, PostEncoder
 from vaeclip.settings import DEFAULT_ENCODER
 
 PRECISIONS = cpu_precisions(dict(torch.cpu.get_capabilities()))
@@ -59,7 +59,7 @@ def reference(folder, images, texts, length):
 
 def embedded(encode, contents, texts):
     columns = encode(
-        [Content.of(text, [encode.backbone.preprocessor(content)]) for content, text in zip(contents, texts)]
+        [DecodedPost.of(text, [encode.backbone.preprocessor(content)]) for content, text in zip(contents, texts)]
     )
     return [np.array(columns[name].to_pylist()) for name in ("image_embedding", "text_embedding")]
 
@@ -132,7 +132,7 @@ def test_precision_follows_the_instructions_of_the_cpu():
 
 LARGEST_PRODUCTS = """
 import vaeclip, numpy as np, openvino as ov
-from vaeclip.encoder.graph import _int8_linear
+from vaeclip.features.graph import _int8_linear
 weight = np.random.default_rng(0).choice(np.float32([-1, 1, 1, 1]), (32, 64))
 for dot_products in (False, True):
     source = ov.opset13.parameter([2, 8, 64], np.float32)
@@ -155,7 +155,12 @@ def test_long_texts_and_several_images_are_pooled_and_repeats_encoded_once(encod
     first, rest = "red " * 11, "blue over w1"
     a, b = (encode.backbone.preprocessor(picture(name, name, random.Random(0))) for name in ("red", "blue"))
     columns = encode(
-        [Content.of(first, [a]), Content.of(rest, [b]), Content.of(first + rest, [a, b]), Content.of(rest, [a])]
+        [
+            DecodedPost.of(first, [a]),
+            DecodedPost.of(rest, [b]),
+            DecodedPost.of(first + rest, [a, b]),
+            DecodedPost.of(rest, [a]),
+        ]
     )
     images, texts = (torch.tensor(columns[name].to_pylist()) for name in ("image_embedding", "text_embedding"))
     torch.testing.assert_close(texts[2], normalize(11 * texts[0] + 3 * texts[1], dim=0), atol=2e-3, rtol=0)
@@ -164,8 +169,8 @@ def test_long_texts_and_several_images_are_pooled_and_repeats_encoded_once(encod
 
 
 def test_status_says_what_a_post_lacks():
-    assert Content.of(None, []).status == "no_image,no_text"
-    assert Content.of("x" * (MAX_TEXT_CHARACTERS + 1), ["image_missing"]) == Content(
+    assert DecodedPost.of(None, []).status == "no_image,no_text"
+    assert DecodedPost.of("x" * (MAX_TEXT_CHARACTERS + 1), ["image_missing"]) == DecodedPost(
         None, [], "image_missing,text_too_long"
     )
 

@@ -10,12 +10,12 @@ from world import CHECKPOINTS, VAECLIP, make_encoder, make_pairs, table
 
 import vaeclip
 from vaeclip import VaeclipError
-from vaeclip.encoder.checkpoint import FAMILIES, find_checkpoint
+from vaeclip.features.checkpoint import FAMILIES, find_checkpoint
 from vaeclip.settings import FinetuneSettings
 from vaeclip.training.finetuning import Finetuning, Preparer
 from vaeclip.training.loop import Loop
+from vaeclip.training.process_group import ProcessGroup
 from vaeclip.training.selection import select
-from vaeclip.training.team import Team
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def gradient(job, team):
 def test_two_workers_give_the_gradients_of_one_in_every_layer(tmp_path, pairs, encoder):
     job = prepared(pairs, encoder, tmp_path, layers="all", preset="robust-matching", gmm_threshold=0.5)
     assert "test" not in set(table(job.pairs.store.url)["split"][job.pairs.rows])
-    one = gradient(job, Team())
+    one = gradient(job, ProcessGroup())
     assert len(one) > 40_000 and one.abs().max() > 0.01
     torch.testing.assert_close(on_two_workers(gradient, job, tmp_path), one, rtol=1e-3, atol=1e-4)
 
@@ -52,7 +52,10 @@ def test_the_frozen_blocks_computed_once_give_the_same_gradients(tmp_path, famil
     )
     afresh = Finetuning(**vars(job) | {"frozen_once": False})
     list(map(Preparer(afresh, "cpu", 1), afresh.chunks()))
-    assert job.frozen_once and torch.cosine_similarity(gradient(job, Team()), gradient(afresh, Team()), dim=0) > 0.999
+    assert (
+        job.frozen_once
+        and torch.cosine_similarity(gradient(job, ProcessGroup()), gradient(afresh, ProcessGroup()), dim=0) > 0.999
+    )
 
 
 def test_a_killed_run_resumes_and_retrieval_improves_despite_noise(tmp_path, pairs, corpus, model):

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from vaeclip import VaeclipError
-from vaeclip.encoder.loose import LooseEncoder, as_posts
-from vaeclip.grouping import neighbours, splits
-from vaeclip.grouping.duplicates import duplicate_groups, near_copies
-from vaeclip.grouping.fingerprints import embedding_bits, fingerprints
+from vaeclip.copies import neighbours, splits
+from vaeclip.copies.duplicates import duplicate_groups, near_copies
+from vaeclip.copies.fingerprints import embedding_bits, fingerprints
+from vaeclip.features.in_memory import InMemoryEncoder, as_posts
 from vaeclip.settings import DEFAULT_ENCODER
 from vaeclip.store.parts import embedding_column
 
@@ -68,7 +68,7 @@ def test_resized_recompressed_and_cropped_photos_share_a_group():
         photo = Image.fromarray(getattr(skimage.data, name)())
         cropped = photo.crop((20, 15, photo.width - 20, photo.height - 15))
         images += [jpeg(photo), jpeg(photo.reduce(2)), jpeg(photo, 25), jpeg(cropped)]
-    (posts,) = LooseEncoder({"name": DEFAULT_ENCODER, "weights": None, "precision": "auto"})(as_posts(None, images))
+    (posts,) = InMemoryEncoder({"name": DEFAULT_ENCODER, "weights": None, "precision": "auto"})(as_posts(None, images))
     posts = posts.append_column("missing_images", pa.array([[]] * 16, pa.list_(pa.string())))
     assert partition(duplicate_groups(fingerprints(posts, 768))) == np.arange(16).reshape(4, 4).tolist()
 
@@ -111,7 +111,7 @@ def test_an_image_a_text_or_a_group_never_lands_on_two_sides(posts, seed):
     texts, images, named = zip(*posts)
     found = prints(list(map(str, texts)), [list(map(str, some)) for some in images])
     groups = duplicate_groups(found, pa.chunked_array([pa.array(named, pa.int64())]))
-    sides, seen = splits.deal(groups, np.arange(len(posts)) % 2, splits.SHARES, seed), {}
+    sides, seen = splits.assign_groups(groups, np.arange(len(posts)) % 2, splits.SHARES, seed), {}
     for side, (text, some, group) in zip(sides, posts):
         for thing in [("text", text), *(("image", image) for image in some), *[("group", group)] * (group is not None)]:
             assert seen.setdefault(thing, side) == side
@@ -120,19 +120,19 @@ def test_an_image_a_text_or_a_group_never_lands_on_two_sides(posts, seed):
 @pytest.mark.parametrize("n", [300, 20_000])
 def test_each_side_gets_its_share_of_each_class(n):
     labels = (np.random.default_rng(0).random(n) < 0.2).astype(int)
-    sides = splits.deal(np.arange(n), labels, splits.SHARES, 0)
+    sides = splits.assign_groups(np.arange(n), labels, splits.SHARES, 0)
     for label in (0, 1):
         np.testing.assert_allclose(
             np.bincount(sides[labels == label]) / (labels == label).sum(), [0.7, 0.1, 0.2], atol=0.025
         )
-    assert (sides != splits.deal(np.arange(n), labels, splits.SHARES, 1)).mean() > 0.3
+    assert (sides != splits.assign_groups(np.arange(n), labels, splits.SHARES, 1)).mean() > 0.3
 
 
 def test_a_corpus_keeps_its_own_sides_and_gets_the_missing_one():
     own, groups = np.repeat([0, 2], [160, 40]), np.arange(200) // 2
-    sides = splits.complete(own, groups, np.arange(200) % 2, 0)
+    sides = splits.complete_split(own, groups, np.arange(200) % 2, 0)
     assert ((sides == 2) == (own == 2)).all() and 16 <= (sides == 1).sum() <= 24 and (sides[::2] == sides[1::2]).all()
-    assert (splits.complete(sides, groups, np.arange(200) % 2, 1) == sides).all()
+    assert (splits.complete_split(sides, groups, np.arange(200) % 2, 1) == sides).all()
 
 
 def test_times_in_several_spellings():
@@ -152,7 +152,7 @@ def test_times_in_several_spellings():
 def test_a_side_of_nearly_one_class_is_refused():
     sides, labels = np.repeat([0, 1, 2], 100), np.r_[np.arange(200) % 2, np.ones(99, int), 0]
     with pytest.raises(VaeclipError, match="test with nearly one class"):
-        splits.check_sides(sides, labels, ["real", "fake"], "split by time", drawn=True)
+        splits.check_split(sides, labels, ["real", "fake"], "split by time", drawn=True)
 
 
 def test_the_index_for_large_sets_finds_what_the_exact_search_does(monkeypatch):

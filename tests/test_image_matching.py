@@ -108,7 +108,7 @@ def test_loose_and_ambiguous_matches_are_counted(lay_out, capsys):
 
 @given(st.lists(st.lists(st.tuples(st.integers(0, 4), st.integers(1, 3)), max_size=6), min_size=1, max_size=3))
 def test_a_claim_stands_only_if_it_outranks_every_other_name(tables):
-    from vaeclip.corpus.claims import CERTAIN, Claim, unseated_claims
+    from vaeclip.corpus.claims import CERTAIN, Claim, rejected_claims
 
     rank = {1: 0, 2: 0, 3: 1}
     claims = {
@@ -118,7 +118,7 @@ def test_a_claim_stands_only_if_it_outranks_every_other_name(tables):
     everyone = {claim for some in claims.values() for claim in some}
     losers = {a for a in everyone for b in everyone if a != b and a.file == b.file and b.rank >= a.rank}
     expected = {name: losers.intersection(some) for name, some in claims.items() if losers.intersection(some)}
-    assert unseated_claims(list(claims), lambda name: np.array(claims[name], np.int64).tobytes()) == expected
+    assert rejected_claims(list(claims), lambda name: np.array(claims[name], np.int64).tobytes()) == expected
 
 
 @pytest.mark.parametrize("way", ["absolute", "parent", "file URL", "linked file", "linked folder", "sample"])

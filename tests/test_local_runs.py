@@ -113,8 +113,8 @@ def test_a_stopped_command_fails_and_continues_with_another_worker_count(
 def test_ctrl_c_ends_a_command_even_if_a_library_swallows_it():
     program = """
 import os, signal, time
-from vaeclip.jobs.console import calm
-with calm("test"):
+from vaeclip.runtime.console import capture_logs
+with capture_logs("test"):
     try:
         os.kill(os.getpid(), signal.SIGINT)
         time.sleep(600)

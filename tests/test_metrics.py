@@ -7,7 +7,7 @@ from sklearn import metrics as sk
 
 from vaeclip.evaluation import metrics
 from vaeclip.evaluation.retrieval import recalls, retrieval_ranks
-from vaeclip.evaluation.review import spreadsheet
+from vaeclip.review.queue import spreadsheet
 
 
 @given(st.integers(0, 999), st.sampled_from([2, 3]))
@@ -25,7 +25,7 @@ def test_weighted_figures_equal_scikit_learns(seed, classes):
         sk.average_precision_score(labels > 0, 1 - probabilities[:, 0], **given_weights),
         *np.array(sk.precision_recall_fscore_support(labels, predicted, **given_weights)[:3]).T.ravel(),
     ]
-    np.testing.assert_allclose(metrics.Scored(labels, probabilities).figures(weights), wanted)
+    np.testing.assert_allclose(metrics.RankedPredictions(labels, probabilities).figures(weights), wanted)
 
 
 def test_copies_of_a_post_do_not_narrow_the_interval():

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from scipy.stats import norm
 from torch import tensor
 
+from vaeclip.evidence.ngrams import count_ngrams
 from vaeclip.model import losses
 from vaeclip.model.calibration import absence_blind, shift_prevalence
 from vaeclip.model.fusion import AttentionFusion
 from vaeclip.model.matcher import Matcher, key_pairs
-from vaeclip.model.mixture import Mixture, clean_by_loss, fit_anchored
 from vaeclip.model.network import Network
-from vaeclip.model.ngrams import count_ngrams
+from vaeclip.papers.mixture import Mixture, clean_by_loss, fit_anchored
 from vaeclip.settings import TrainSettings
 
 

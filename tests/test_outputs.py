@@ -24,10 +24,10 @@ from world import assert_same_rows, make_corpus, make_encoder, make_tar, picture
 
 import vaeclip
 from vaeclip import VaeclipError
-from vaeclip.encoder import shards
-from vaeclip.encoder.backbone import Backbone
-from vaeclip.evaluation import changes
-from vaeclip.store import plan
+from vaeclip.features import shards
+from vaeclip.features.backbone import Backbone
+from vaeclip.review import changes
+from vaeclip.store import staging
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import write_part
 
@@ -160,9 +160,9 @@ def test_posts_are_not_encoded_again_when_their_rows_move_far_or_their_file_is_r
 
 
 def test_unchanged_shards_of_an_archive_are_not_read_again(tmp_path, encoder, monkeypatch):
-    archive, out, read, stage = tmp_path / "archive", tmp_path / "store", [], plan.Stager.__call__
+    archive, out, read, stage = tmp_path / "archive", tmp_path / "store", [], staging.Stager.__call__
     monkeypatch.setattr(
-        plan.Stager, "__call__", lambda self, asked: read.append(asked.source.name) or stage(self, asked)
+        staging.Stager, "__call__", lambda self, asked: read.append(asked.source.name) or stage(self, asked)
     )
 
     def reads(out=out):

@@ -14,7 +14,7 @@ from world import QUICK, make_corpus, put, snapshot, table
 
 import vaeclip
 from vaeclip import VaeclipError, storage
-from vaeclip.encoder import shards
+from vaeclip.features import shards
 
 HIDDEN_NAMES = ["_notes.txt", "_posts/a.txt", "_training/a.txt", "_training_notes.txt", ".tmp-a", "_part-1.parquet"]
 VISIBLE_NAMES = ["part-1.docx", "part-00000.csv", "test/a.txt", "posts.parquet", "report.html", "sweep.json"]

@@ -10,7 +10,7 @@ from world import QUICK, assert_same_rows, make_corpus, make_tar, snapshot, tabl
 
 import vaeclip
 from vaeclip import VaeclipError
-from vaeclip.encoder import shards
+from vaeclip.features import shards
 from vaeclip.training.loop import Loop
 
 

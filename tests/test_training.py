@@ -14,12 +14,12 @@ from vaeclip.settings import MatcherSettings, TrainSettings
 from vaeclip.store.parts import Store
 from vaeclip.training import loop as loops
 from vaeclip.training import posts as posts_module
+from vaeclip.training.data import Posts
 from vaeclip.training.detector import fit_detector
 from vaeclip.training.loop import Loop
 from vaeclip.training.matching import Matching
-from vaeclip.training.posts import Posts
+from vaeclip.training.process_group import ProcessGroup
 from vaeclip.training.selection import select
-from vaeclip.training.team import Team
 
 QUICK = {"folds": 1, "epochs": 3, "style_epochs": 2, "matcher_epochs": 2}
 
@@ -31,7 +31,7 @@ def posts(store):
 
 def probabilities(posts, loop=None, seed=0, **settings):
     ensemble = fit_detector(posts, TrainSettings.of(QUICK | settings), seed, loop or Loop()).ensemble
-    return ensemble(*posts.embeddings(posts.sample), posts.wording).probabilities
+    return ensemble(*posts.embeddings(posts.sample), posts.raw_texts).probabilities
 
 
 def detector_stages(posts, team):
@@ -48,7 +48,7 @@ def detector_stages(posts, team):
 
 
 def test_two_workers_give_the_gradients_of_one(posts, tmp_path):
-    one, two = detector_stages(posts, Team()), on_two_workers(detector_stages, posts, tmp_path)
+    one, two = detector_stages(posts, ProcessGroup()), on_two_workers(detector_stages, posts, tmp_path)
     assert list(one["default"]) == ["matcher", "style", "classifier"]
     assert all(gradient.abs().max() > 1e-4 for stages in one.values() for gradient in stages.values())
     torch.testing.assert_close(two, one, rtol=1e-3, atol=2e-5)
@@ -144,7 +144,7 @@ def matching(n=40, **settings):
         rows,
         5.0,
         MatcherSettings(**settings),
-        Team(),
+        ProcessGroup(),
     )
     return task, torch.optim.Adam(matcher.parameters(), 0.01), images @ texts.T * 5
 
@@ -174,7 +174,7 @@ def test_the_twin_leaves_the_model_and_its_optimiser_as_they_were():
     task, optimizer, _ = matching(pair_weights="look-ahead")
     optimizer.param_groups[0]["lr"] = 0.1  # long enough a step to harm some key pairs
     batch = task.plan(torch.Generator().manual_seed(0))
-    loops.descend(Team(), optimizer, task.losses(batch, None, optimizer)["loss"])
+    loops.descend(ProcessGroup(), optimizer, task.losses(batch, None, optimizer)["loss"])
     before = copy.deepcopy((optimizer.param_groups[0]["params"], optimizer.state_dict()["state"]))
     weights = task.look_ahead(batch, optimizer)
     torch.testing.assert_close(

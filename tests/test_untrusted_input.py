@@ -17,7 +17,7 @@ import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.corpus.posts import read_posts
 from vaeclip.corpus.sources import find_sources
-from vaeclip.encoder.decode import UnusableImage, decode
+from vaeclip.features.decode import UnusableImage, decode
 from vaeclip.model.fusion import Fusion
 from vaeclip.settings import CorpusSettings
 
@@ -125,7 +125,7 @@ def test_an_image_that_would_exhaust_memory_is_refused_by_its_header(size):
 LARGEST_IMAGES = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from vaeclip.encoder.decode import decode
+from vaeclip.features.decode import decode
 content = sys.stdin.buffer.read()
 print(*{image.width for image in ThreadPoolExecutor(4).map(lambda _: decode(content, 672), range(4))})
 print([line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")][0])

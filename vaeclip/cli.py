@@ -69,7 +69,7 @@ def main() -> None:
     given = vars(build_parser().parse_args())
     name, source = given.pop("command"), given.pop("source", None)
 
-    from vaeclip.jobs import console
+    from vaeclip.runtime import console
 
-    with console.calm(name):
+    with console.capture_logs(name):
         getattr(vaeclip, name)(*([] if source is None else [source]), **given)

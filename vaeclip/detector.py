@@ -13,9 +13,9 @@ import torch
 
 from vaeclip import storage
 from vaeclip.errors import DamagedFile, VaeclipError
-from vaeclip.model.allowed import refuse_unallowed_fusion
 from vaeclip.model.ensemble import Ensemble, Verdicts
 from vaeclip.model.network import PARTS
+from vaeclip.plugins import refuse_unallowed_fusion
 from vaeclip.settings import LoadSettings, ModelSettings, VerdictSettings
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import EMBEDDINGS, embedding_matrix, present
@@ -23,7 +23,7 @@ from vaeclip.store.parts import EMBEDDINGS, embedding_matrix, present
 if TYPE_CHECKING:
     import pandas as pd
 
-    from vaeclip.encoder.loose import LooseEncoder
+    from vaeclip.features.in_memory import InMemoryEncoder
 
 NEEDS = ["text", "status", *EMBEDDINGS]
 _ROWS_AT_ONCE = 512
@@ -33,7 +33,7 @@ _ROWS_AT_ONCE = 512
 class Detector:
     ensemble: Ensemble
     card: dict[str, Any]  # model.json: classes, settings, the encoder, and the record of training
-    _encoder: "LooseEncoder | None" = field(default=None, repr=False)
+    _encoder: "InMemoryEncoder | None" = field(default=None, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     @classmethod
@@ -136,11 +136,11 @@ class Detector:
         return pa.table(columns | {"status": posts["status"]})
 
     def _embed(self, texts: Any, images: Any) -> list[pa.Table]:
-        from vaeclip.encoder.loose import LooseEncoder, as_posts
+        from vaeclip.features.in_memory import InMemoryEncoder, as_posts
 
         posts = as_posts(texts, images)
         with self._lock:
-            self._encoder = self._encoder or LooseEncoder(self.card["encoder"])
+            self._encoder = self._encoder or InMemoryEncoder(self.card["encoder"])
             return self._encoder(posts)
 
 

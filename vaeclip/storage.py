@@ -20,7 +20,7 @@ import tenacity
 import xxhash
 
 from vaeclip.errors import VaeclipError, redact
-from vaeclip.threads import in_order
+from vaeclip.threads import map_in_order
 
 PathLike = str | os.PathLike[str]
 P = ParamSpec("P")
@@ -74,7 +74,7 @@ def file_checksum(url: str) -> str | None:
     return total.hexdigest()
 
 
-def text_key(text: str) -> int:
+def hash63(text: str) -> int:
     """A hash that is the same in every process and fits an int64, for comparing millions of texts in arrays."""
     return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) >> 1
 
@@ -279,7 +279,7 @@ def walk(url: str) -> Iterator[str]:
     level, links = [""], FolderLinks()
     while prefixes := level:
         level = []
-        for prefix, entries in zip(prefixes, each(scan, [f"{url}/{prefix}".rstrip("/") for prefix in prefixes])):
+        for prefix, entries in zip(prefixes, map_urls(scan, [f"{url}/{prefix}".rstrip("/") for prefix in prefixes])):
             for name, entry in entries:
                 if entry["type"] != "directory":
                     yield prefix + name
@@ -302,10 +302,10 @@ class FolderLinks:
         return is_new
 
 
-def each(operation: Callable[[str], T], urls: Sequence[str]) -> Iterator[T]:
+def map_urls(operation: Callable[[str], T], urls: Sequence[str]) -> Iterator[T]:
     """The results in order. Remote ones are asked for several at a time, since each waits on the network."""
     serial = len(urls) < 2 or all(map(is_local, urls))
-    return map(operation, urls) if serial else in_order(operation, urls, _PARALLEL_REQUESTS)
+    return map(operation, urls) if serial else map_in_order(operation, urls, _PARALLEL_REQUESTS)
 
 
 def stamp(entry: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def in_order(
+def map_in_order(
     function: Callable[[T], R], items: Iterable[T], threads: int, prepare: Callable[[], None] | None = None
 ) -> Iterator[R]:
     """`map`, running a bounded way ahead of its reader."""
@@ -33,7 +33,7 @@ def in_order(
             yield running.popleft().result()
 
 
-def compute(function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> list[R]:
+def map_on_cores(function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> list[R]:
     """One item a core. On small matrices that beats torch's and NumPy's own threads, which spin against each other."""
     from threadpoolctl import threadpool_limits
 
@@ -42,4 +42,4 @@ def compute(function: Callable[[T], R], items: Iterable[T], threads: int | None 
         if torch := sys.modules.get("torch"):
             after.callback(torch.set_num_threads, torch.get_num_threads())  # a thread's setting reaches later ones
             prepare = partial(torch.set_num_threads, 1)
-        return list(in_order(function, items, threads or min(cores(), _MOST_COMPUTING), prepare))
+        return list(map_in_order(function, items, threads or min(cores(), _MOST_COMPUTING), prepare))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vaeclip.storage import text_key
+from vaeclip.storage import hash63
 
 CERTAIN = 2**31  # the rank of a claim that no other can unseat
 
@@ -21,10 +21,10 @@ class Claim(NamedTuple):
 
     @classmethod
     def of(cls, reference: str, name: str = "", rank: int = CERTAIN) -> "Claim":
-        return cls(text_key(reference), text_key(name) if name else 0, rank)
+        return cls(hash63(reference), hash63(name) if name else 0, rank)
 
 
-def unseated_claims(tables: Sequence[str], claims_of: Callable[[str], bytes]) -> dict[str, frozenset[Claim]]:
+def rejected_claims(tables: Sequence[str], claims_of: Callable[[str], bytes]) -> dict[str, frozenset[Claim]]:
     """The claims that do not stand, for each table that has any. Only the loosely claimed files are held in memory."""
 
     def read(table: str) -> np.ndarray:
@@ -39,9 +39,9 @@ def unseated_claims(tables: Sequence[str], claims_of: Callable[[str], bytes]) ->
     same_file = rivals[1:, 0] == rivals[:-1, 0]
     follows = np.r_[False, same_file]
     is_tied = np.r_[same_file & (rivals[1:, 2] == rivals[:-1, 2]), False]
-    unseated = rivals[(follows | is_tied) & (rivals[:, 2] < CERTAIN)]
+    rejected = rivals[(follows | is_tied) & (rivals[:, 2] < CERTAIN)]
 
-    disputed, losers = np.unique(unseated[:, 0]), set(map(tuple, unseated.tolist()))
+    disputed, losers = np.unique(rejected[:, 0]), set(map(tuple, rejected.tolist()))
     found = {
         table: frozenset(Claim(*row) for row in claims[_among(claims[:, 0], disputed)].tolist() if tuple(row) in losers)
         for table, claims in loose.items()

@@ -15,7 +15,7 @@ from vaeclip import storage
 from vaeclip.corpus.claims import CERTAIN, Claim
 from vaeclip.corpus.images import fetch, image_url, is_image_name, is_inside
 from vaeclip.corpus.listings import Listings, comparable
-from vaeclip.corpus.rows import Located
+from vaeclip.corpus.rows import FoundImage
 from vaeclip.errors import redact
 
 _ABSOLUTE = re.compile("/|[A-Za-z]:/")
@@ -24,7 +24,7 @@ _IMAGE_FORMAT_IN_QUERY = re.compile(r"[?&](format|fm)=(jpe?g|png|webp|gif)\b")  
 
 class Match(NamedTuple):
     how: Literal["exact", "loose", "ambiguous", "outside", "missing"]
-    image: Located | None = None
+    image: FoundImage | None = None
     claim: Claim | None = None
     outside: str = ""  # the folder of an image that may not be read
 
@@ -72,7 +72,7 @@ class ImageFinder:
             references = (reference for name in names for reference in self._candidates(_as_path(name), table))
             self.listings.list_folders_of(image_url(self.root, reference) for reference in references)
 
-    def match(self, image: str | Located, table: str) -> Match:
+    def match(self, image: str | FoundImage, table: str) -> Match:
         """An image that a reader has found itself needs only a check that no link leads it out of the corpus."""
         if isinstance(image, str):
             return self._match(image, table)
@@ -155,7 +155,7 @@ class ImageFinder:
         stamp, folder = found
         if not self._may_read(folder, table):
             return Match("outside", outside=folder)
-        return Match(how, Located(reference, stamp), claim)
+        return Match(how, FoundImage(reference, stamp), claim)
 
     def _is_readable(self, folder: str, table: str) -> bool:
         """A table may come from anyone. It must not pull other pictures on this machine into reports."""
@@ -166,21 +166,21 @@ class ImageFinder:
 
 @dataclass
 class TableImages:
-    """Finds the images of one source, and keeps a log of how. `unseated` are its claims that do not stand."""
+    """Finds the images of one source, and keeps a log of how. `rejected` are its claims that do not stand."""
 
     finder: ImageFinder
     table: str
-    unseated: Collection[Claim] = ()
+    rejected: Collection[Claim] = ()
     log: ImageLog = field(default_factory=ImageLog)
 
-    def __call__(self, posts: list[list[str | Located]]) -> list[list[str | Located]]:
+    def __call__(self, posts: list[list[str | FoundImage]]) -> list[list[str | FoundImage]]:
         """Each post's images, where one that was not found stays a name."""
         self.finder.prepare((image for images in posts for image in images if isinstance(image, str)), self.table)
         return [list(map(self._find, images)) for images in posts]
 
-    def _find(self, image: str | Located) -> str | Located:
+    def _find(self, image: str | FoundImage) -> str | FoundImage:
         match = self.finder.match(image, self.table)
-        if match.claim in self.unseated:
+        if match.claim in self.rejected:
             match = Match("ambiguous")
         name = image if isinstance(image, str) else image.reference
         self.log.add(name, match)

@@ -13,7 +13,7 @@ from typing import Any
 
 from vaeclip import storage
 from vaeclip.corpus.parquet import embedded_images
-from vaeclip.corpus.rows import Located, cell_text
+from vaeclip.corpus.rows import FoundImage, cell_text
 from vaeclip.errors import VaeclipError
 
 Place = tuple[int, int]  # an offset and a size in a tar, or a row and a position in a Parquet file
@@ -31,11 +31,11 @@ def is_image_name(name: str) -> bool:
     return _IMAGE_NAME.search(name) is not None
 
 
-def image_names(cell: Any) -> list[str | Located]:
+def image_names(cell: Any) -> list[str | FoundImage]:
     """The images in one cell: a list, a list written as text, or names joined by `|`, `,` or `;`."""
     if isinstance(cell, list):
         return [name for item in cell for name in image_names(item)]
-    if isinstance(cell, Located):
+    if isinstance(cell, FoundImage):
         return [cell]
     if isinstance(cell, dict):
         return image_names(cell.get("path") or cell.get("url"))
@@ -71,7 +71,7 @@ def fetch(root: str, references: Iterable[str]) -> Iterator[tuple[str, bytes | N
             inside[image_url(root, place[1]), place[5]][int(place[3]), int(place[4])] = reference
         else:
             files.append(reference)
-    yield from zip(files, storage.each(_read_file, [image_url(root, reference) for reference in files]))
+    yield from zip(files, storage.map_urls(_read_file, [image_url(root, reference) for reference in files]))
     for (url, column), places in inside.items():
         while places:
             yield from ((places.pop(at), content) for at, content in _read_inside(url, column, sorted(places)))

@@ -37,7 +37,7 @@ class Listings:
     def list_folders_of(self, urls: Iterable[str]) -> None:
         """In an object store, one request lists a thousand files."""
         folders = list({posixpath.dirname(url) for url in urls if not storage.is_local(url)} - self.listed)
-        for folder, entries in zip(folders, storage.each(storage.listing, folders)):
+        for folder, entries in zip(folders, storage.map_urls(storage.listing, folders)):
             files = ((folder, name, storage.stamp(entry)) for name, entry in entries.items() if entry["type"] == "file")
             self.database.executemany("insert into stamps values (?, ?, ?)", files)
             self.listed.add(folder)

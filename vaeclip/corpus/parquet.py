@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from vaeclip import storage
-from vaeclip.corpus.rows import Located, Rows, Source
+from vaeclip.corpus.rows import FoundImage, Rows, Source
 from vaeclip.errors import VaeclipError
 from vaeclip.settings import CorpusSettings
 
@@ -20,9 +20,9 @@ def read_parquet(source: Source, settings: CorpusSettings) -> Rows:
         schema = file.schema_arrow
     in_file = tuple(field.name for field in schema if _holds_bytes(field.type))
 
-    def located(value: Any, reference: str) -> Located | str | None:
+    def located(value: Any, reference: str) -> FoundImage | str | None:
         if content := _bytes(value):
-            return Located(reference, hashlib.sha256(content).hexdigest()[:16])
+            return FoundImage(reference, hashlib.sha256(content).hexdigest()[:16])
         return value.get("path") if isinstance(value, dict) else None
 
     def records() -> Iterator[dict[str, Any]]:

@@ -12,7 +12,7 @@ from vaeclip.corpus.columns import assign_roles, plain
 from vaeclip.corpus.finder import ImageFinder, TableImages
 from vaeclip.corpus.images import image_names
 from vaeclip.corpus.labels import class_name
-from vaeclip.corpus.rows import Located, Rows, Source, cell_text, refuse_many_columns, too_deep
+from vaeclip.corpus.rows import FoundImage, Rows, Source, cell_text, refuse_many_columns, too_deep
 from vaeclip.corpus.sources import READERS
 from vaeclip.errors import VaeclipError, redact
 from vaeclip.settings import CorpusSettings
@@ -103,19 +103,19 @@ def read_posts(
         with refuse_deep_nesting(source):
             while some := list(itertools.islice(numbered, _ROWS_AT_ONCE)):
                 named = [
-                    [name if isinstance(name, Located) else _text(name) or "" for name in image_names(cell)]
+                    [name if isinstance(name, FoundImage) else _text(name) or "" for name in image_names(cell)]
                     for cell in (row.get(roles.get("image", "")) for _, row in some)
                 ]
                 for (number, row), images in zip(some, find(named)):
                     yield post(number, row, images)
 
-    def post(number: int, row: dict[str, Any], images: list[Located | str]) -> dict[str, Any]:
+    def post(number: int, row: dict[str, Any], images: list[FoundImage | str]) -> dict[str, Any]:
         cells = {role: _text(row.get(column)) for role, column in roles.items() if role != "image"}
         key = f"{source.name}:{number}"
         split = cells.get("split")
         if split and plain(split) not in _SPLITS:
             raise VaeclipError(f"{source.url}, row {number}: the split {split!r} is not train, val, test or blank.")
-        found = [image for image in images if isinstance(image, Located)]
+        found = [image for image in images if isinstance(image, FoundImage)]
         return {
             "key": key,
             "id": cells.get("id") or key,

@@ -112,7 +112,7 @@ def read_fakenewsnet_crawl(source: Source, settings: CorpusSettings) -> Rows:
     def records() -> Iterator[dict[str, Any]]:
         names = sorted(name for name, entry in storage.scan(source.url) if entry["type"] == "directory")
         urls = [posixpath.join(source.url, name, FAKENEWSNET_ARTICLE) for name in names]
-        for name, article in zip(names, storage.each(read_article, urls)):
+        for name, article in zip(names, storage.map_urls(read_article, urls)):
             text = "\n".join(filter(None, (article.get("title"), article.get("text"))))
             yield {"id": name, "text": text, "image": article.get("top_img"), "label": label, "site": site}
 

@@ -41,11 +41,11 @@ class Source:
 class Rows:
     columns: list[str]
     records: Iterable[dict[str, Any]]
-    in_file: tuple[str, ...] = ()  # columns whose cells are `Located` images
+    in_file: tuple[str, ...] = ()  # columns whose cells are `FoundImage` images
 
 
 @dataclass(frozen=True)
-class Located:
+class FoundImage:
     """An image that has been found: its reference (see `corpus.images`) and a stamp that changes with it."""
 
     reference: str

@@ -11,16 +11,16 @@ from typing import Any
 from vaeclip import storage
 from vaeclip.corpus.images import is_image_name
 from vaeclip.corpus.json_tables import parse_json
-from vaeclip.corpus.rows import MAX_ROW_CHARACTERS, Located, Rows, Source, too_long
+from vaeclip.corpus.rows import MAX_ROW_CHARACTERS, FoundImage, Rows, Source, too_long
 from vaeclip.errors import VaeclipError
 from vaeclip.settings import CorpusSettings
 
 _SIDECARS = (".txt", ".json", ".cls")
-Member = tuple[str, str, Located | bytes]  # the post's id, the file's name, and its image or content
+FoldTrainer = tuple[str, str, FoundImage | bytes]  # the post's id, the file's name, and its image or content
 
 
 def read_tar(source: Source, settings: CorpusSettings) -> Rows:
-    def members() -> Iterator[Member]:
+    def members() -> Iterator[FoldTrainer]:
         stamp = storage.current_stamp(source.url) or ""
         with storage.stream(source.url, unzip=True) as file, tarfile.open(fileobj=file, mode="r:") as tar:
             for member in tar:
@@ -29,7 +29,7 @@ def read_tar(source: Source, settings: CorpusSettings) -> Rows:
                     continue
                 key = posixpath.join(folder, name.partition(".")[0])
                 if is_image_name(name):
-                    yield key, name, Located(f"{source.name}::bytes:{member.offset_data}:{member.size}", stamp)
+                    yield key, name, FoundImage(f"{source.name}::bytes:{member.offset_data}:{member.size}", stamp)
                 elif name.lower().endswith(_SIDECARS) and (content := tar.extractfile(member)):
                     yield key, name, content.read(MAX_ROW_CHARACTERS + 1)
             # tarfile takes a file cut between two members for a whole one.
@@ -44,28 +44,28 @@ def read_tar(source: Source, settings: CorpusSettings) -> Rows:
 
 
 def read_sample_folder(source: Source, settings: CorpusSettings) -> Rows:
-    def members() -> Iterator[Member]:
+    def members() -> Iterator[FoldTrainer]:
         files = {name: entry for name, entry in storage.visible(source.url).items() if entry["type"] != "directory"}
         sidecars = [name for name in files if name.lower().endswith(_SIDECARS)]
         for name in sidecars:
             if files[name]["size"] > MAX_ROW_CHARACTERS:
                 raise too_long(f"{source.url}/{name}")
-        contents = storage.each(storage.read, [f"{source.url}/{name}" for name in sidecars])
+        contents = storage.map_urls(storage.read, [f"{source.url}/{name}" for name in sidecars])
         for name, entry in files.items():
             key = source.name + posixpath.splitext(name)[0]
             if is_image_name(name):
-                yield key, name, Located(source.name + name, storage.stamp(entry))
+                yield key, name, FoundImage(source.name + name, storage.stamp(entry))
             elif name.lower().endswith(_SIDECARS):
                 yield key, name, next(contents)
 
     return _posts(members(), source, settings)
 
 
-def _posts(members: Iterable[Member], source: Source, settings: CorpusSettings) -> Rows:
+def _posts(members: Iterable[FoldTrainer], source: Source, settings: CorpusSettings) -> Rows:
     posts: dict[str, dict[str, Any]] = {}
     for key, name, content in members:
         post = posts.setdefault(key, {"id": key, "image": []})
-        if isinstance(content, Located):
+        if isinstance(content, FoundImage):
             post["image"].append(content)
             continue
         if len(content) > MAX_ROW_CHARACTERS:

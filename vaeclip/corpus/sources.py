@@ -166,7 +166,7 @@ class _Folders:
     def contents(self, prefixes: list[str]) -> Iterator[tuple[list[str], dict[str, Any], int]]:
         """For each folder: its subfolders, the files that may be tables, and how many are the sidecars of an image."""
         urls = [f"{self.root}/{prefix}".rstrip("/") for prefix in prefixes]
-        for prefix, url, entries in zip(prefixes, urls, storage.each(storage.scan, urls)):
+        for prefix, url, entries in zip(prefixes, urls, storage.map_urls(storage.scan, urls)):
             below, files, image_stems = [], {}, array("q")  # eight bytes an image, since there may be millions
             for name, entry in entries:
                 if entry["type"] == "directory":

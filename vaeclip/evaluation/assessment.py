@@ -9,18 +9,18 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from vaeclip.copies.duplicates import duplicate_groups, near_copies
+from vaeclip.copies.fingerprints import FINGERPRINTS, describe, has_image, has_text, identity, image_ids
 from vaeclip.detector import NEEDS, Detector, wording
 from vaeclip.errors import VaeclipError
 from vaeclip.evaluation import metrics
 from vaeclip.evaluation.baselines import Baselines
 from vaeclip.evaluation.retrieval import PAIR_COLUMNS, pair_recalls
-from vaeclip.grouping.duplicates import duplicate_groups, near_copies
-from vaeclip.grouping.fingerprints import FINGERPRINTS, describe, has_image, has_text, identity, image_ids
 from vaeclip.settings import EvaluateSettings
 from vaeclip.store.labelled import Labelled
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import Store, read_named
-from vaeclip.threads import compute
+from vaeclip.threads import map_on_cores
 
 MOST_FOR_RETRIEVAL = 25_000
 _MOST_SLICES = 20
@@ -98,7 +98,7 @@ def assess(
 
         found = with_baselines() | found
         found["calibration_error"] = metrics.calibration_error(labels > 0, 1 - ours[:, 0])
-        found["confusion"] = metrics.Scored(labels, ours).confusion().tolist()
+        found["confusion"] = metrics.RankedPredictions(labels, ours).confusion().tolist()
         found["thresholds"] = detector.card["thresholds"]
         suspect = labels > 0
         found["test_thresholds"] = metrics.threshold_table(suspect, 1 - ours[:, 0], np.ones(len(rows)), suspect.mean())
@@ -165,7 +165,7 @@ def _score(
             yield start, part
             start += len(part)
 
-    compute(fill, placed())
+    map_on_cores(fill, placed())
     return columns.pop("similarity"), columns.pop("length"), columns
 
 

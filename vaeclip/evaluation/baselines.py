@@ -14,9 +14,9 @@ from scipy.special import log_softmax, softmax
 from torch import Tensor, nn
 
 from vaeclip import storage
-from vaeclip.grouping.splits import deal
+from vaeclip.copies.splits import assign_groups
+from vaeclip.evidence.ngrams import BUCKETS
 from vaeclip.model.linear import Views, apply_logistic, fit_logistic, has_view
-from vaeclip.model.ngrams import BUCKETS
 from vaeclip.store.outputs import Output
 
 _PENALTIES = (0.3, 3.0, 30.0)
@@ -58,7 +58,7 @@ class Baselines(nn.Module):
         prior = np.bincount(labels, minlength=classes).clip(1) / len(labels)
         self.prior.copy_(torch.from_numpy(prior))
         self.views.fit(images, texts, wording, weights)
-        folds = deal(groups, labels, np.ones(_FOLDS), 0)
+        folds = assign_groups(groups, labels, np.ones(_FOLDS), 0)
         at_prior = weights * (prior / np.bincount(labels, weights, classes).clip(1e-9))[labels]
         for name, view in self._views(images, texts, wording).items():
             held_out, usable = np.zeros((len(labels), len(_PENALTIES), classes)), has_view(view)

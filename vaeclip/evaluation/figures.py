@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from sklearn.metrics import precision_recall_curve, roc_curve
 
 from vaeclip.evaluation.metrics import reliability
-from vaeclip.model.mixture import Mixture
+from vaeclip.papers.mixture import Mixture
 
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -88,8 +88,8 @@ class Plots(dict[str, str]):
     def mixture(self, cosines: np.ndarray, mixture: Mixture, threshold: float) -> None:
         from scipy.stats import norm
 
-        low = min(cosines.min(), mixture.noisy_mean - 3 * mixture.noisy_spread)
-        grid = np.linspace(low, max(cosines.max(), mixture.clean_mean + 3 * mixture.clean_spread), 300)
+        low = min(cosines.min(), mixture.noisy_mean - 3 * mixture.noisy_std)
+        grid = np.linspace(low, max(cosines.max(), mixture.clean_mean + 3 * mixture.clean_std), 300)
         with self.axes("Pairs and the fitted GMM", "image-text similarity", "density") as axes:
             axes.hist(cosines, 50, density=True, color="lightgrey")
             axes.plot(grid, mixture.clean_share * norm.pdf(grid, *mixture[:2]), label="matched")

@@ -14,7 +14,7 @@ _RATES = {"false_positive_rate": "false-positive rate", "recall": "recall"}
 _FEWEST_GROUPS = 5  # with fewer, an interval would only mislead
 
 
-class Scored:
+class RankedPredictions:
     """Labels [N] and probabilities [N, C], sorted once so that each bootstrap replicate takes linear time."""
 
     def __init__(self, labels: np.ndarray, probabilities: np.ndarray) -> None:
@@ -56,7 +56,7 @@ def resamplings(groups: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def summarise(labels: np.ndarray, probabilities: np.ndarray, groups: np.ndarray, classes: list[str]) -> dict[str, Any]:
-    scored = Scored(labels, probabilities)
+    scored = RankedPredictions(labels, probabilities)
     values = [_number(value) for value in scored.figures()]
     intervals = _intervals(np.array([scored.figures(weights) for weights in resamplings(groups)]))
 
@@ -73,7 +73,7 @@ def summarise(labels: np.ndarray, probabilities: np.ndarray, groups: np.ndarray,
 
 
 def paired_difference(labels: np.ndarray, ours: np.ndarray, theirs: np.ndarray, groups: np.ndarray) -> dict[str, Any]:
-    first, second = Scored(labels, ours), Scored(labels, theirs)
+    first, second = RankedPredictions(labels, ours), RankedPredictions(labels, theirs)
     intervals = _intervals(
         np.array([first.figures(weights) - second.figures(weights) for weights in resamplings(groups)])
     )

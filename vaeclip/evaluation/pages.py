@@ -10,8 +10,8 @@ import numpy as np
 
 from vaeclip import storage
 from vaeclip.corpus.images import fetch, image_url
-from vaeclip.encoder.decode import UnusableImage, decode
 from vaeclip.errors import VaeclipError
+from vaeclip.features.decode import UnusableImage, decode
 from vaeclip.store.parts import Store, image_hash
 
 _THUMBNAIL = 180

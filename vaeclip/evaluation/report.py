@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from vaeclip.copies.fingerprints import as_matrix, embedding_bits
+from vaeclip.copies.neighbours import SIGN_BITS, nearest_codes
 from vaeclip.detector import NEEDS
 from vaeclip.evaluation.assessment import Assessment
 from vaeclip.evaluation.figures import Plots
 from vaeclip.evaluation.metrics import describe_gap
 from vaeclip.evaluation.pages import example_posts, one_a_group, render
-from vaeclip.grouping.fingerprints import as_matrix, embedding_bits
-from vaeclip.grouping.neighbours import SIGN_BITS, nearest_codes
-from vaeclip.model.mixture import Mixture
+from vaeclip.papers.mixture import Mixture
 from vaeclip.store.parts import EMBEDDINGS
 
 _EXAMPLES = 10

@@ -7,7 +7,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from vaeclip.grouping.fingerprints import codes, image_ids
+from vaeclip.copies.fingerprints import codes, image_ids
 from vaeclip.store.parts import EMBEDDINGS, embedding_matrix
 
 PAIR_COLUMNS = [*EMBEDDINGS, "image_hashes", "text_hash"]

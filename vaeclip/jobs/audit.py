@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from vaeclip import storage
-from vaeclip.jobs import console
-from vaeclip.jobs.tracking import tracked
 from vaeclip.manifest import Files
+from vaeclip.runtime import console
+from vaeclip.runtime.tracking import tracked
 from vaeclip.settings import AuditSettings
 from vaeclip.store.parts import Store, total, write_part
 from vaeclip.store.writer import in_draft, writing
 
 if TYPE_CHECKING:
-    from vaeclip.evaluation.audit import Audit
+    from vaeclip.review.audit import Audit
 
 
 def audit(store: storage.PathLike, out: storage.PathLike, **settings: Any) -> dict[str, int]:
@@ -22,7 +22,7 @@ def audit(store: storage.PathLike, out: storage.PathLike, **settings: Any) -> di
     out = storage.absolute(out)
     names = [f"pairs/{name}" for name in opened.derived_parts()]
     with writing(out, "audit", {"store": opened.fingerprint}, chosen.overwrite, [opened.url], names) as writer:
-        from vaeclip.evaluation.audit import audit_page, audit_store
+        from vaeclip.review.audit import audit_page, audit_store
 
         with console.progress("audit", opened.rows, "posts") as advance:
             found = audit_store(opened, advance)

@@ -17,8 +17,8 @@ from unittest import mock
 
 from vaeclip import NO_TELEMETRY, cache, storage
 from vaeclip.errors import VaeclipError
-from vaeclip.jobs import console
 from vaeclip.manifest import WORK
+from vaeclip.runtime import console
 from vaeclip.settings import JobSettings
 from vaeclip.threads import cores
 
@@ -214,7 +214,7 @@ class _Actor:
         return pa.table({"item": pa.array([pickle.dumps(result)], pa.large_binary())})
 
 
-def spread(tasks: Sequence[Any], *pools: Pool, on: Shared | None) -> Iterator[Any]:
+def map_tasks(tasks: Sequence[Any], *pools: Pool, on: Shared | None) -> Iterator[Any]:
     """Pass each task through the pools in turn, and yield results as they finish.
 
     `on` is what `connect` returned, to run on Ray Data, or None to run in this process.

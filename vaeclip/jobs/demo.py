@@ -5,9 +5,9 @@ from typing import Any
 
 from vaeclip import storage
 from vaeclip.corpus.synthetic import write_demo_corpus
-from vaeclip.jobs import console
 from vaeclip.jobs.run import run_steps
-from vaeclip.jobs.tracking import UI_COMMAND
+from vaeclip.runtime import console
+from vaeclip.runtime.tracking import UI_COMMAND
 from vaeclip.settings import DemoSettings, RunSettings
 
 

@@ -10,17 +10,18 @@ from vaeclip.corpus.label_tables import PossibleLabels
 from vaeclip.corpus.posts import open_rows, read_posts
 from vaeclip.corpus.rows import Source
 from vaeclip.corpus.sources import find_sources
-from vaeclip.encoder.checkpoint import Checkpoint, find_checkpoint
-from vaeclip.encoder.cues import CUES_FILE, has_cues
 from vaeclip.errors import redact
-from vaeclip.jobs import cluster, console
-from vaeclip.jobs.staging import Check, Plan, Reading
-from vaeclip.jobs.tracking import tracked
+from vaeclip.features.checkpoint import Checkpoint, find_checkpoint
+from vaeclip.features.cues import CUES_FILE, has_cues
+from vaeclip.jobs import cluster
+from vaeclip.runtime import console
+from vaeclip.runtime.tracking import tracked
 from vaeclip.settings import CorpusSettings, EmbedSettings, JobSettings
-from vaeclip.store import plan
+from vaeclip.store import staging
 from vaeclip.store.ledger import LEDGER
 from vaeclip.store.parts import Store, summarise, total
-from vaeclip.store.resume import Earlier, earlier_work, publish_parts
+from vaeclip.store.planning import Check, Plan, Planner
+from vaeclip.store.resume import EarlierWork, earlier_work, publish_parts
 from vaeclip.store.reuse import reusable_parts
 from vaeclip.store.writer import Writer, in_draft, writing
 from vaeclip.threads import cores
@@ -72,7 +73,7 @@ def embed_sources(
     inputs = [corpus, *corpus_inputs(sources, checkpoint, settings)]
     with writing(out, "store", job, settings.overwrite, inputs) as writer, tracked("embed") as run:
         started, earlier = time.perf_counter(), earlier_work(writer, summarise)
-        reading = Reading(sources, writer, earlier, settings)
+        reading = Planner(sources, writer, earlier, settings)
         planned = reading.make_plan(suffix, check)
         for note in planned.notes:
             console.say(note)
@@ -115,7 +116,7 @@ def embed_sources(
     return store
 
 
-def _tasks(planned: Plan, earlier: Earlier, writer: Writer, reading: Reading) -> list[plan.Task]:
+def _tasks(planned: Plan, earlier: EarlierWork, writer: Writer, reading: Planner) -> list[staging.Task]:
     """One task for each part that is not there yet. The first also embeds the cue phrases, if the store lacks them."""
     pending = {name: shard for name, shard in planned.parts.items() if name not in earlier.entries}
     reusable = reusable_parts(pending, {name: url for name, url in earlier.urls.items() if name not in planned.parts})
@@ -126,7 +127,7 @@ def _tasks(planned: Plan, earlier: Earlier, writer: Writer, reading: Reading) ->
     reading.ensure_staged(pending.values())
     targets = writer.begin(planned.parts)
     return [
-        plan.Task(
+        staging.Task(
             root=reading.sources[0].root,
             staged=reading.folder,
             target=in_draft(writer.draft, name) if name in earlier.entries else targets[name],
@@ -142,7 +143,7 @@ def _tasks(planned: Plan, earlier: Earlier, writer: Writer, reading: Reading) ->
 
 
 def _encode(
-    tasks: list[plan.Task], source: Source, writer: Writer, checkpoint: Checkpoint, settings: EmbedSettings
+    tasks: list[staging.Task], source: Source, writer: Writer, checkpoint: Checkpoint, settings: EmbedSettings
 ) -> Iterator[dict[str, Any]]:
     """Each part's entry, as it is written."""
     if not tasks:
@@ -151,7 +152,7 @@ def _encode(
     encoder = [checkpoint.name] if checkpoint.name.startswith("/") else []
     shared = None if here else cluster.connect(writer.url, source.url, *encoder, *settings.image_root)
     with console.progress("embed", sum(task.shard.rows for task in tasks), "posts") as advance:
-        for part in cluster.spread(tasks, *_pools(checkpoint, settings, here), on=shared):
+        for part in cluster.map_tasks(tasks, *_pools(checkpoint, settings, here), on=shared):
             writer.lock.check_cheaply()
             advance(part["rows"])
             yield part
@@ -180,13 +181,13 @@ def _pools(checkpoint: Checkpoint, settings: EmbedSettings, here: bool) -> list[
 
 # These two import torch and transformers where they run, which spares the driver several seconds.
 def _encoder(*arguments: Any) -> Any:
-    from vaeclip.encoder.shards import ShardEncoder
+    from vaeclip.features.shards import ShardEncoder
 
     encode, node = ShardEncoder(*arguments), cluster.this_node()
     return lambda shard: encode(shard) | {"node": node}
 
 
 def _decoder(*arguments: Any) -> Any:
-    from vaeclip.encoder.shards import ShardDecoder
+    from vaeclip.features.shards import ShardDecoder
 
     return ShardDecoder(*arguments)

@@ -5,10 +5,10 @@ from typing import Any
 from vaeclip import storage
 from vaeclip.corpus.labels import describe_classes
 from vaeclip.evaluation.metrics import describe_gap
-from vaeclip.jobs import console
 from vaeclip.jobs.models import open_model, read_card
-from vaeclip.jobs.tracking import tracked
 from vaeclip.jobs.train import label_inputs
+from vaeclip.runtime import console
+from vaeclip.runtime.tracking import tracked
 from vaeclip.settings import EvaluateSettings
 from vaeclip.store.labelled import find_labelled
 from vaeclip.store.parts import Store, total

@@ -11,13 +11,14 @@ from vaeclip.corpus.finder import ImageFinder, TableImages
 from vaeclip.corpus.label_tables import PossibleLabels
 from vaeclip.corpus.posts import open_rows, read_posts
 from vaeclip.corpus.rows import Rows, Source
-from vaeclip.encoder.checkpoint import Checkpoint, find_checkpoint
 from vaeclip.errors import VaeclipError
-from vaeclip.jobs import cluster, console
+from vaeclip.features.checkpoint import Checkpoint, find_checkpoint
+from vaeclip.jobs import cluster
 from vaeclip.jobs.embed import corpus_inputs, embed_sources, encoder_pool, open_corpus
-from vaeclip.jobs.tracking import Run, tracked
 from vaeclip.jobs.train import label_inputs
 from vaeclip.manifest import MANIFEST
+from vaeclip.runtime import console
+from vaeclip.runtime.tracking import Run, tracked
 from vaeclip.settings import CorpusSettings, FinetuneSettings, LabelColumnSettings, MatcherSettings, SplitSettings
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import Store
@@ -96,7 +97,7 @@ def _train(
     shared = None if here else cluster.connect(writer.url, source.url, *settings.image_root)
     pending = [chunk for chunk in plan.chunks() if not plan.is_prepared(chunk)]
     with console.progress("prepare", len(pending), "chunks") as advance:
-        for _ in cluster.spread(pending, encoder_pool(partial(Preparer, plan), settings, here), on=shared):
+        for _ in cluster.map_tasks(pending, encoder_pool(partial(Preparer, plan), settings, here), on=shared):
             advance(1)
     storage.remove_tree(writer.draft)  # a stopped run may have saved other files than this one will
     with console.progress("finetune", settings.matcher_epochs + 1, "epochs") as advance:

@@ -8,9 +8,9 @@ from typing import Any
 
 from vaeclip import __version__, cache, storage
 from vaeclip.errors import VaeclipError
-from vaeclip.jobs.tracking import Run, tracking_uri
 from vaeclip.manifest import FILES_OF_KIND, MANIFEST
-from vaeclip.model.allowed import refuse_unallowed_fusion
+from vaeclip.plugins import refuse_unallowed_fusion
+from vaeclip.runtime.tracking import Run, tracking_uri
 from vaeclip.store.outputs import Output
 
 

@@ -8,15 +8,15 @@ from typing import Any
 from vaeclip import storage
 from vaeclip.corpus.label_tables import read_label_tables
 from vaeclip.corpus.labels import order_classes, refuse_small_classes
-from vaeclip.encoder.checkpoint import find_checkpoint
+from vaeclip.features.checkpoint import find_checkpoint
 from vaeclip.jobs.embed import corpus_inputs, embed_sources, open_corpus
 from vaeclip.jobs.evaluate import evaluate
 from vaeclip.jobs.score import score
-from vaeclip.jobs.staging import Plan
-from vaeclip.jobs.tracking import tracked
 from vaeclip.jobs.train import check_fusion, label_inputs, train
+from vaeclip.runtime.tracking import tracked
 from vaeclip.settings import EvaluateSettings, JobSettings, RunSettings, TrainSettings, VerdictSettings
 from vaeclip.store.parts import stored_column
+from vaeclip.store.planning import Plan
 from vaeclip.store.writer import refuse_inputs_inside, reserve
 
 

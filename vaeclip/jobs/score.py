@@ -4,13 +4,14 @@ from functools import partial
 from typing import Any
 
 from vaeclip import storage
-from vaeclip.encoder.checkpoint import find_checkpoint
 from vaeclip.errors import VaeclipError
-from vaeclip.jobs import cluster, console
+from vaeclip.features.checkpoint import find_checkpoint
+from vaeclip.jobs import cluster
 from vaeclip.jobs.embed import corpus_inputs, embed_sources, open_corpus
 from vaeclip.jobs.models import copy_model, open_model, read_card
-from vaeclip.jobs.tracking import tracked
 from vaeclip.manifest import read_manifest
+from vaeclip.runtime import console
+from vaeclip.runtime.tracking import tracked
 from vaeclip.settings import CorpusSettings, ScoreSettings, VerdictSettings
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import PartToScore, Store, summarise_scores, total
@@ -82,12 +83,12 @@ def score(source: storage.PathLike, model: storage.PathLike, out: storage.PathLi
         run.log_metrics({"score": summary})
 
         if chosen.top:
-            from vaeclip.evaluation.review import review_queue
+            from vaeclip.review.queue import review_queue
 
             queue = review_queue(store, scores, next(iter(card["classes"]), None), chosen.top)
             _save(writer, "Review queue", _QUEUE, queue)
         if earlier:
-            from vaeclip.evaluation.changes import compare_verdicts
+            from vaeclip.review.changes import compare_verdicts
 
             summary["changes"], changed = compare_verdicts(earlier, scores)
             console.show_table(
@@ -146,7 +147,7 @@ def _score_parts(
         step = min(_PARTS_A_TASK, 1 + len(pending) // 16) if shared else 2 * _PARTS_A_TASK
         tasks = [pending[at : at + step] for at in range(0, len(pending), step)]
         with console.progress("score", rows, "posts") as advance:
-            for some in cluster.spread(tasks, cluster.Pool(scorer, size=settings.workers), on=shared):
+            for some in cluster.map_tasks(tasks, cluster.Pool(scorer, size=settings.workers), on=shared):
                 writer.lock.check_cheaply()
                 parts |= {part["name"]: part for part in some}
                 advance(sum(part["rows"] for part in some))

@@ -18,11 +18,11 @@ from ray.tune.search.variant_generator import generate_variants, parse_spec_vars
 
 from vaeclip.errors import VaeclipError
 from vaeclip.jobs import cluster
-from vaeclip.jobs.workers import Crew, ray_storage, train_on
+from vaeclip.jobs.workers import WorkerResources, ray_storage, train_on
 from vaeclip.settings import ModelSettings
+from vaeclip.training.data import Posts
 from vaeclip.training.detector import fit_detector
 from vaeclip.training.loop import Loop, Record
-from vaeclip.training.posts import Posts
 from vaeclip.training.selection import Selection
 
 Trial = dict[str, Any]  # settings, seed, objective (lower is better), and whether it was stopped early
@@ -156,7 +156,7 @@ class Sweep:
     selection: Selection
     settings: ModelSettings
     scratch: str  # shared by the trials, so that a stage with the same inputs is trained once
-    crew: Crew | None  # Ray Train workers for each trial, if trials are large
+    crew: WorkerResources | None  # Ray Train workers for each trial, if trials are large
 
     def run(self, proposer: Proposer, trials: int, finished: Callable[[Trial], None]) -> None:
         os.environ |= {

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 from vaeclip import storage
 from vaeclip.corpus.sources import find_sources
 from vaeclip.errors import DamagedFile
-from vaeclip.jobs import cluster, console
+from vaeclip.jobs import cluster
 from vaeclip.jobs.models import log_model
-from vaeclip.jobs.tracking import Run, tracked
-from vaeclip.model.allowed import refuse_unfindable_fusion
+from vaeclip.plugins import refuse_unfindable_fusion
+from vaeclip.runtime import console
+from vaeclip.runtime.tracking import Run, tracked
 from vaeclip.settings import LabelSettings, ModelSettings, TrainSettings
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import Store, total, write_part

@@ -5,11 +5,12 @@ from typing import Any
 
 from vaeclip import storage
 from vaeclip.errors import DamagedFile, VaeclipError
-from vaeclip.jobs import cluster, console
+from vaeclip.jobs import cluster
 from vaeclip.jobs.evaluate import evaluate
-from vaeclip.jobs.tracking import Run, tracked
 from vaeclip.jobs.train import announce, check_fusion, holds_model, label_inputs, prepare, train_into
 from vaeclip.manifest import SWEEP_FILES, TUNED_MODEL_TEST
+from vaeclip.runtime import console
+from vaeclip.runtime.tracking import Run, tracked
 from vaeclip.settings import LabelSettings, ModelSettings, TrainSettings, TuneSettings
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import Store
@@ -36,7 +37,7 @@ def tune(
 
     from vaeclip.evaluation.sweep import summarise_sweep, sweep_plot
     from vaeclip.jobs import search
-    from vaeclip.jobs.workers import Crew
+    from vaeclip.jobs.workers import WorkerResources
 
     if space is None:
         space = {
@@ -76,9 +77,9 @@ def tune(
                         _log_trial(run, len(trials), trial, {objective: sign * trial["objective"]})
                         advance(1)
 
-                    search.Sweep(selection, chosen, writer.checkpoints, Crew.of(chosen) if large else None).run(
-                        proposer, planned - len(trials), finished
-                    )
+                    search.Sweep(
+                        selection, chosen, writer.checkpoints, WorkerResources.of(chosen) if large else None
+                    ).run(proposer, planned - len(trials), finished)
 
             sweep: dict[str, Any] = {"run": run.id} | summarise_sweep(trials, defaults, chosen.seed, objective, sign)
             _show(sweep, sign)

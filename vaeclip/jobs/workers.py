@@ -16,7 +16,7 @@ from vaeclip.errors import VaeclipError
 from vaeclip.jobs import cluster
 from vaeclip.settings import JobSettings
 from vaeclip.training.loop import Loop, Record
-from vaeclip.training.team import Team
+from vaeclip.training.process_group import ProcessGroup
 
 RESTARTS = 5
 _POLL_SECONDS = 0.5
@@ -28,13 +28,13 @@ class _Stopped(Exception):
 
 
 @dataclass(frozen=True)
-class Crew:
+class WorkerResources:
     size: int
     cpus: int  # for each worker
     device: str
 
     @classmethod
-    def of(cls, settings: JobSettings, cpu_hungry: bool = False) -> "Crew":
+    def of(cls, settings: JobSettings, cpu_hungry: bool = False) -> "WorkerResources":
         """On a cluster a worker asks for little, so that it fits on whatever nodes are left."""
         capacity, size = cluster.Capacity.now(), settings.workers or 1
         device = capacity.device(settings.device)
@@ -47,7 +47,7 @@ class Crew:
         return cls(size, max(1, min(capacity.cpus // size, capacity.smallest_node)) if roomy else 1, device)
 
 
-def train_on(crew: Crew, work: Work, scratch: str, report: Callable[[Record], None]) -> Any:
+def train_on(crew: WorkerResources, work: Work, scratch: str, report: Callable[[Record], None]) -> Any:
     """If `report` raises, the workers stop at their next epoch."""
     import ray.train
     from ray.train.torch import TorchTrainer
@@ -108,8 +108,8 @@ def train_anywhere(
     cpu_hungry: bool = False,
 ) -> Any:
     if here:
-        return work(Loop(Team(device=cluster.local_device(settings.device)), report, scratch))
-    return train_on(Crew.of(settings, cpu_hungry), work, scratch, report)
+        return work(Loop(ProcessGroup(device=cluster.local_device(settings.device)), report, scratch))
+    return train_on(WorkerResources.of(settings, cpu_hungry), work, scratch, report)
 
 
 def ray_storage(url: str) -> tuple[Any, str]:
@@ -126,7 +126,7 @@ def _work(work: Work, scratch: str, mailbox: str) -> None:
     if storage.info(f"{mailbox}/error"):  # a user's error is not cured by a restart
         return
     context = ray.train.get_context()
-    team = Team(context.get_world_rank(), context.get_world_size(), str(ray.train.torch.get_device()))
+    team = ProcessGroup(context.get_world_rank(), context.get_world_size(), str(ray.train.torch.get_device()))
     records: list[Record] = []
 
     def post() -> bool:

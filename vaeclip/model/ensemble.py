@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from vaeclip.evidence.ngrams import BUCKETS
 from vaeclip.model.calibration import Calibrator, Evidence, form_of, shift_prevalence, suspicion_log_odds
 from vaeclip.model.linear import VIEWS, Views, apply_logistic
 from vaeclip.model.network import PARTS, Network, is_present
-from vaeclip.model.ngrams import BUCKETS
 from vaeclip.settings import ModelSettings
 
 

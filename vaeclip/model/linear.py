@@ -9,8 +9,8 @@ import torch
 from scipy.sparse import csr_array, issparse
 from torch import Tensor, nn
 
+from vaeclip.evidence.ngrams import BUCKETS, count_ngrams
 from vaeclip.model.network import centred
-from vaeclip.model.ngrams import BUCKETS, count_ngrams
 
 # Each view, with the part of a post that it speaks for.
 VIEWS = {"image": "image", "text": "text", "product": "mismatch", "ngrams": "style"}

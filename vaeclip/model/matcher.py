@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from vaeclip.grouping.neighbours import nearest_vectors
-from vaeclip.model.mixture import Mixture
+from vaeclip.copies.neighbours import nearest_vectors
+from vaeclip.papers.mixture import Mixture
 
 RANK = 32
 SCALE = 100.0  # CLIP's inverse temperature

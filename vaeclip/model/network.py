@@ -8,15 +8,15 @@ from torch.nn.functional import cosine_similarity, normalize
 
 from vaeclip.model.fusion import find_fusion
 from vaeclip.model.matcher import Matcher
-from vaeclip.model.noise import Noise, dropout
 from vaeclip.model.style import STYLE_WIDTH, StyleVae
+from vaeclip.papers.batch_rng import BatchRng, dropout
 from vaeclip.settings import ModelSettings
 
 PARTS = ("image", "text", "mismatch", "style")
 _LENGTH = 4.0  # of a standardised embedding
 
 
-class Seen(NamedTuple):
+class FusionInputs(NamedTuple):
     """What stage two sees of B posts. Whatever a post lacks is zeros."""
 
     image: Tensor  # [B, W], in the space that image and text share
@@ -24,7 +24,7 @@ class Seen(NamedTuple):
     mismatch: Tensor  # [B, 2]: the similarity and the mismatch probability, centred
     style: Tensor  # [B, 16]
 
-    def without(self, *parts: str) -> "Seen":
+    def without(self, *parts: str) -> "FusionInputs":
         return self._replace(**{part: torch.zeros_like(getattr(self, part)) for part in parts})
 
 
@@ -83,7 +83,7 @@ class Network(nn.Module):
             return texts.new_zeros(len(texts), STYLE_WIDTH)
         return self.style(self.standardised(texts, 1)) * is_present(texts)
 
-    def forward(self, images: Tensor, texts: Tensor, style: Tensor) -> tuple[Seen, Tensor, Tensor]:
+    def forward(self, images: Tensor, texts: Tensor, style: Tensor) -> tuple[FusionInputs, Tensor, Tensor]:
         """[B, D] embeddings -> what stage two sees, the similarity [B] and the mismatch probability [B]."""
         has_image, has_text = is_present(images), is_present(texts)
         with torch.no_grad():
@@ -97,15 +97,15 @@ class Network(nn.Module):
                 scaled = (2 * similarity - clean_mean - noisy_mean) / (clean_mean - noisy_mean)
                 mismatch = torch.stack([scaled.clamp(-4, 4), 2 * probability - 1], dim=1) * (has_image & has_text)
         image, text = self.shared(self.standardised(images, 0)), self.shared(self.standardised(texts, 1))
-        return Seen(image * has_image, text * has_text, mismatch, style * has_text), similarity, probability
+        return FusionInputs(image * has_image, text * has_text, mismatch, style * has_text), similarity, probability
 
-    def fuse(self, seen: Seen, noise: Noise | None = None) -> Fused:
+    def fuse(self, seen: FusionInputs, noise: BatchRng | None = None) -> Fused:
         """Eq. 1 and 13-16."""
         rate = self.settings.dropout
         semantic = dropout(self.semantic(torch.cat([seen.image, seen.text, seen.mismatch], dim=1)).relu(), rate, noise)
         fused = self.fusion(torch.stack([semantic, *([self.widen_style(seen.style)] if self.style else [])], dim=1))
         return Fused(semantic, fused, self.classifier(dropout(self.hidden(fused).relu(), rate, noise)))
 
-    def similarity_logit(self, seen: Seen) -> Tensor:
+    def similarity_logit(self, seen: FusionInputs) -> Tensor:
         """Eq. 2. The sigmoid of a bare cosine spans only .27 to .73, hence the option of a scale and a bias."""
         return self.similarity[0] * cosine_similarity(seen.image, seen.text) + self.similarity[1]

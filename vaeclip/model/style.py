@@ -5,7 +5,7 @@ import itertools
 from torch import Tensor, nn
 
 from vaeclip.model import losses
-from vaeclip.model.noise import Noise
+from vaeclip.papers.batch_rng import BatchRng
 
 STYLE_WIDTH = 16
 _HIDDEN = 96
@@ -22,7 +22,7 @@ class StyleVae(nn.Module):
         """[B, D] -> [B, 16]: the mean of Eq. 6."""
         return self.encoder(text)[:, :STYLE_WIDTH]
 
-    def losses(self, text: Tensor, labels: Tensor, noise: Noise | None) -> dict[str, Tensor]:
+    def losses(self, text: Tensor, labels: Tensor, noise: BatchRng | None) -> dict[str, Tensor]:
         """The three terms of Eq. 11, each [B]."""
         mean, log_variance = self.encoder(text).split(STYLE_WIDTH, dim=1)
         log_variance = log_variance.clamp(-20, 10)

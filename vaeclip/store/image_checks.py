@@ -4,7 +4,7 @@ import shlex
 
 from vaeclip.corpus.finder import ImageLog, common_folders
 from vaeclip.errors import VaeclipError
-from vaeclip.store.plan import Shard
+from vaeclip.store.staging import Shard
 
 _NOTES = {
     "loose": "matched loosely, by file name",

@@ -6,7 +6,7 @@ from vaeclip import __version__, storage
 from vaeclip.corpus.rows import Source
 from vaeclip.errors import redact
 from vaeclip.settings import CorpusSettings, EmbedSettings
-from vaeclip.store.plan import Shard
+from vaeclip.store.staging import Shard
 from vaeclip.store.writer import Writer
 
 LEDGER = "_sources.json"

@@ -107,7 +107,7 @@ def read_named(output: Output, name: str, columns: list[str] | None = None) -> p
 
 def read_parts(output: Output, columns: list[str] | None = None) -> Iterator[pa.Table]:
     names = {f"{output.url}/{part['name']}": part["name"] for part in output.manifest["parts"]}
-    return storage.each(lambda url: read_named(output, names[url], columns), list(names))
+    return storage.map_urls(lambda url: read_named(output, names[url], columns), list(names))
 
 
 def read_blocks(output: Output, columns: list[str], rows: int) -> Iterator[pa.Table]:
@@ -190,7 +190,7 @@ class Store:
             for part, start, some in zip(self.parts, starts, np.split(rows, np.searchsorted(rows, starts[1:-1])))
             if len(some)
         }
-        return storage.each(lambda url: self.read(url.rpartition("/")[2], columns).take(wanted[url]), list(wanted))
+        return storage.map_urls(lambda url: self.read(url.rpartition("/")[2], columns).take(wanted[url]), list(wanted))
 
     def rows_at(self, rows: np.ndarray, columns: list[str]) -> pa.Table:
         """A few rows, in the order given."""

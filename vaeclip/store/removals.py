@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from vaeclip.corpus.images import is_inside
 from vaeclip.errors import VaeclipError
-from vaeclip.storage import text_key
+from vaeclip.storage import hash63
 
 SMALL_SHARE = 0.05
 COLUMNS = ["id", "text", "images"]
@@ -63,7 +63,7 @@ def _keys(parts: Iterable[pa.Table]) -> np.ndarray:
     for part in parts:
         posts = zip(*(part[name].to_pylist() for name in COLUMNS))
         keys = [
-            (text_key(name), text_key(text or _file_names(images) or name), len(images)) for name, text, images in posts
+            (hash63(name), hash63(text or _file_names(images) or name), len(images)) for name, text, images in posts
         ]
         blocks.append(np.array(keys, np.int64).reshape(-1, 3))
     return np.concatenate(blocks)

@@ -16,14 +16,14 @@ Entry = dict[str, Any]  # what the manifest says of a part, and its "checksum"
 
 
 @dataclass(frozen=True)
-class Earlier:
+class EarlierWork:
     entries: dict[str, Entry]  # of the parts that are whole, by name
     urls: dict[str, str]  # each is in the output folder or in the draft
     intact: dict[str, str]  # the checksums of all published files that are whole
     damaged: list[str]
 
 
-def earlier_work(writer: Writer, summarise: Callable[[str, pa.Table], Entry]) -> Earlier:
+def earlier_work(writer: Writer, summarise: Callable[[str, pa.Table], Entry]) -> EarlierWork:
     """A published part is checked against its checksum. One that a stopped run left has none yet, and is read."""
     intact = writer.intact()
     recorded = (writer.manifest or {}).get("parts", [])
@@ -46,14 +46,14 @@ def earlier_work(writer: Writer, summarise: Callable[[str, pa.Table], Entry]) ->
             return None
         return summarise(names[url], part) | {"checksum": storage.file_checksum(url)}
 
-    for (url, name), entry in zip(names.items(), storage.each(inspect, list(names))):
+    for (url, name), entry in zip(names.items(), storage.map_urls(inspect, list(names))):
         if entry:
             entries[name], urls[name] = entry, url
             continue
         damaged.append(name)
         if storage.is_within(url, writer.draft):
             storage.remove_file(url)
-    return Earlier(entries, urls, intact, sorted(damaged))
+    return EarlierWork(entries, urls, intact, sorted(damaged))
 
 
 def publish_parts(writer: Writer, entries: list[Entry], other_files: Files, **fields: Any) -> None:

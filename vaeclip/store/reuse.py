@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from vaeclip import storage
 from vaeclip.store.parts import read_part
-from vaeclip.store.plan import Shard, mark
+from vaeclip.store.staging import Shard, mark
 
 
 def reusable_parts(pending: dict[str, Shard], retired: dict[str, str]) -> dict[str, list[str]]:
@@ -18,7 +18,7 @@ def reusable_parts(pending: dict[str, Shard], retired: dict[str, str]) -> dict[s
     names = sorted(retired) if pending else []
     holders: dict[int, str] = {}
     by_source = defaultdict(list)
-    for name, marks in zip(names, storage.each(_marks, [retired[name] for name in names])):
+    for name, marks in zip(names, storage.map_urls(_marks, [retired[name] for name in names])):
         holders |= dict.fromkeys(marks & wanted, name)
         by_source[name.split("-")[1]].append(name)  # in the order of their first rows
     found = {}

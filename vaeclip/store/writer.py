@@ -141,7 +141,7 @@ class Writer:
         recorded = {name: checksum for name, checksum in self.own.items() if checksum}
         if self.manifest.get("versions") and self.manifest["versions"] == _versions(self.url, self.own):
             return recorded
-        found = storage.each(storage.file_checksum, [f"{self.url}/{name}" for name in recorded])
+        found = storage.map_urls(storage.file_checksum, [f"{self.url}/{name}" for name in recorded])
         return {name: checksum for (name, checksum), now in zip(recorded.items(), found) if now == checksum}
 
     def damaged(self, intact: Collection[str]) -> list[str]:
@@ -255,9 +255,9 @@ def _complete_publishing(url: str, manifest: Manifest) -> Manifest:
         storage.write(f"{url}/{mark}", b"vaeclip is replacing the parts in this folder.\n")
     # Outdated parts go before new ones arrive, or a reader could see a post in both.
     outdated = [f"{url}/{name}" for name, step in steps.items() if step == "remove"]
-    list(storage.each(storage.remove_file, outdated))
+    list(storage.map_urls(storage.remove_file, outdated))
     targets = {source: f"{url}/{name}" for name, source in drafted_files(draft).items() if steps.get(name) == "move"}
-    list(storage.each(lambda source: storage.move(source, targets[source]), list(targets)))
+    list(storage.map_urls(lambda source: storage.move(source, targets[source]), list(targets)))
     for mark in marks:
         storage.remove_file(f"{url}/{mark}")
     for folder in {posixpath.dirname(name) for name in outdated} - {url}:

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from vaeclip import storage
-from vaeclip.encoder.cues import read_cue
-from vaeclip.grouping.splits import TRAIN, VAL, deal
+from vaeclip.copies.splits import TRAIN, VAL, assign_groups
+from vaeclip.features.cues import read_cue
 from vaeclip.model.ensemble import Ensemble
 from vaeclip.model.linear import PENALTIES, VIEWS, fit_logistic, has_view
 from vaeclip.model.network import is_present
 from vaeclip.settings import EvidenceSettings, ModelSettings
+from vaeclip.training.data import Posts, repeat_weights
 from vaeclip.training.held_out import HeldOut
 from vaeclip.training.loop import Loop, Record, Tensors
-from vaeclip.training.posts import Posts, repeat_weights
-from vaeclip.training.stages import Member
+from vaeclip.training.stages import FoldTrainer
 
 _FEWEST_PAIRS = 8
 
@@ -36,17 +36,17 @@ def fit_detector(posts: Posts, settings: ModelSettings, seed: int, loop: Loop, i
     """With `interim`, the objective of the folds so far is reported after each, so that a sweep can stop early."""
     selection = posts.selection
     settings, notes = _fit_to_corpus(posts, settings)
-    train, val = (np.flatnonzero(selection.sides == side) for side in (TRAIN, VAL))
+    train, val = (np.flatnonzero(selection.splits == side) for side in (TRAIN, VAL))
     weights = repeat_weights(selection) if settings.discount_repeats else np.ones(len(selection.rows), np.float32)
     counts = np.bincount(selection.labels[train], minlength=len(selection.classes)).clip(1)
     prior, key = counts / counts.sum(), selection.key
     folds = np.full(len(weights), -1)
     if settings.folds > 1:
-        folds[train] = deal(selection.groups[train], selection.labels[train], np.ones(settings.folds), seed)
+        folds[train] = assign_groups(selection.groups[train], selection.labels[train], np.ones(settings.folds), seed)
 
     ensemble = Ensemble(selection.store.width, len(selection.classes), settings, seed)
     members = [
-        Member(ensemble, fold, posts, train[folds[train] != fold], val, weights, prior, seed, key, loop)
+        FoldTrainer(ensemble, fold, posts, train[folds[train] != fold], val, weights, prior, seed, key, loop)
         for fold in range(settings.folds)
     ]
     if not selection.classes:
@@ -75,7 +75,7 @@ def fit_detector(posts: Posts, settings: ModelSettings, seed: int, loop: Loop, i
 def _fit_to_corpus(posts: Posts, settings: ModelSettings) -> tuple[ModelSettings, list[str]]:
     """Switch off what this corpus cannot train."""
     selection, changes, notes = posts.selection, dict[str, Any](), []
-    train = selection.sides == TRAIN
+    train = selection.splits == TRAIN
     has = {"image": train & (selection.image_ids >= 0), "text": train & (selection.text_ids >= 0)}
     if not selection.classes:
         changes = {"folds": 1, "matcher": True, "modalities": "both"}
@@ -124,10 +124,10 @@ def _fit_linear_parts(
         selection.labels[sample],
         weights[sample],
         folds[sample],
-        selection.sides[sample] == TRAIN,
+        selection.splits[sample] == TRAIN,
     )
     images, texts = ensemble.visible(*posts.embeddings(sample))
-    ensemble.views.fit(images, texts, [text for text, kept in zip(posts.wording, train) if kept], weights * train)
+    ensemble.views.fit(images, texts, [text for text, kept in zip(posts.raw_texts, train) if kept], weights * train)
     logits = torch.zeros(len(sample), len(VIEWS), 2, ensemble.classes)
     if settings.linear_paths:
         cue, pictured = torch.from_numpy(read_cue(selection.store.output)), is_present(images).flatten().numpy() & train
@@ -135,7 +135,7 @@ def _fit_linear_parts(
             offset = ensemble.views.means[0] @ cue
             spread = np.average(((images @ cue - offset) ** 2).numpy(), weights=weights * pictured) ** 0.5
             ensemble.cue.copy_(torch.cat([cue, -offset[None]]) / max(spread, 1e-4))
-        views = ensemble.views(images, texts, posts.wording)
+        views = ensemble.views(images, texts, posts.raw_texts)
         for fold in range(team.rank, settings.folds, team.size):
             fitted = {}
             for name, view in views.items():

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from vaeclip import cache, storage
+from vaeclip.copies.splits import TEST, TRAIN, VAL
 from vaeclip.corpus.images import fetch
-from vaeclip.encoder.backbone import has_bf16, load_model, stack
-from vaeclip.encoder.checkpoint import Checkpoint, find_checkpoint
-from vaeclip.encoder.halves import FrozenBlocks, Trainable, blocks_of, towers_of
-from vaeclip.encoder.pixels import Inputs, Picture, Preprocessor
-from vaeclip.encoder.posts import decode_all
-from vaeclip.encoder.windows import Windower
 from vaeclip.errors import VaeclipError
-from vaeclip.grouping.splits import TEST, TRAIN, VAL
+from vaeclip.features.backbone import has_bf16, load_model, stack
+from vaeclip.features.checkpoint import Checkpoint, find_checkpoint
+from vaeclip.features.frozen_blocks import FrozenBlocks, Trainable, blocks_of, towers_of
+from vaeclip.features.pixels import DecodedImage, Inputs, Preprocessor
+from vaeclip.features.post_encoder import decode_all
+from vaeclip.features.windows import WindowTokenizer
 from vaeclip.settings import FinetuneSettings
 from vaeclip.training.loop import Loop, Record
 from vaeclip.training.matching import Matching
@@ -45,8 +45,8 @@ class Finetuning:
         cls, selection: Selection, settings: FinetuneSettings, checkpoint: Checkpoint, root: str, scratch: str
     ) -> "Finetuning":
         """Test posts, and posts known to be fake, take no part."""
-        pairs = selection.take((selection.sides != TEST) & (selection.labels == 0))
-        if (pairs.sides == TRAIN).sum() < 2 or (pairs.sides == VAL).sum() < 2:
+        pairs = selection.take((selection.splits != TEST) & (selection.labels == 0))
+        if (pairs.splits == TRAIN).sum() < 2 or (pairs.splits == VAL).sum() < 2:
             raise VaeclipError(
                 "Fine-tuning needs two or more image-text pairs in train and in validation that are not labelled fake."
             )
@@ -109,7 +109,7 @@ class Finetuning:
         return history
 
     def matching(self, model: Trainable, prepared: "_Prepared", loop: Loop) -> Matching:
-        train, val = (np.flatnonzero(self.pairs.sides == side) for side in (TRAIN, VAL))
+        train, val = (np.flatnonzero(self.pairs.splits == side) for side in (TRAIN, VAL))
         return Matching(
             lambda rows: model(prepared("image", rows)),
             lambda rows: model(prepared("text", rows)),
@@ -134,9 +134,9 @@ class Preparer:
             self.frozen = FrozenBlocks(
                 checkpoint, int(job.settings.layers), precisions[0] if len(precisions) == 1 else "fp32", device, threads
             )
-        self.preprocessor, self.windower = (
+        self.preprocessor, self.tokenizer = (
             Preprocessor(checkpoint),
-            self.frozen.windower if self.frozen else Windower(checkpoint),
+            self.frozen.tokenizer if self.frozen else WindowTokenizer(checkpoint),
         )
 
     def __call__(self, chunk: Chunk) -> Chunk:
@@ -146,7 +146,7 @@ class Preparer:
         items = (
             self._images(posts["images"].to_pylist())
             if kind == "image"
-            else [w[0][0] for w in self.windower(posts["text"].to_pylist())]
+            else [w[0][0] for w in self.tokenizer(posts["text"].to_pylist())]
         )
         tensors = stack(items)
         if self.frozen:
@@ -160,7 +160,9 @@ class Preparer:
         decoded = decode_all(
             self.preprocessor, fetch(self.job.root, (name for names in posts for name in names)), self.threads
         )
-        pictures = [[picture for name in names if isinstance(picture := decoded[name], Picture)] for names in posts]
+        pictures = [
+            [picture for name in names if isinstance(picture := decoded[name], DecodedImage)] for names in posts
+        ]
         if not all(pictures):
             raise VaeclipError(f"The image {posts[pictures.index([])][0]} changed while the job ran. Run it again.")
         return [found[0].inputs for found in pictures]

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vaeclip.copies.splits import VAL
 from vaeclip.evaluation.metrics import threshold_table
-from vaeclip.grouping.splits import VAL
 from vaeclip.model.calibration import Calibrator, Evidence, absence_blind
 from vaeclip.model.ensemble import Ensemble
 from vaeclip.model.losses import label_loss
-from vaeclip.training.posts import Posts
+from vaeclip.training.data import Posts
 from vaeclip.training.stages import blocks
 
 _DROPPED_VIEW_WEIGHT = 0.5
@@ -26,7 +26,7 @@ class HeldOut:
     def __init__(self, ensemble: Ensemble, posts: Posts, weights: np.ndarray, folds: np.ndarray, paths: Tensor) -> None:
         self.ensemble, self.posts, self.paths = ensemble, posts, paths
         self.weights, self.folds = weights[posts.sample], folds[posts.sample]
-        self.is_val = posts.selection.sides[posts.sample] == VAL
+        self.is_val = posts.selection.splits[posts.sample] == VAL
         self.votes = np.zeros(len(posts.sample), dtype=np.float32)
         self.logits = torch.zeros(3, len(posts.sample), ensemble.classes)
         self.mismatch = torch.zeros(3, len(posts.sample), 2)

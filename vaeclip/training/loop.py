@@ -14,8 +14,8 @@ from torch import Tensor
 
 from vaeclip import storage
 from vaeclip.errors import VaeclipError
-from vaeclip.model.noise import Noise
-from vaeclip.training.team import Team
+from vaeclip.papers.batch_rng import BatchRng
+from vaeclip.training.process_group import ProcessGroup
 
 Tensors = dict[str, Tensor]
 Record = dict[str, Any]  # stage, fold, epoch and that epoch's figures
@@ -29,7 +29,7 @@ class Stage:
     key: str  # a digest of all that the result depends on: a finished stage with the same key is reused
     parameters: Tensors
     plan: Callable[[torch.Generator], Tensors]  # an epoch: tensors of one length, cut into the global batches
-    losses: Callable[[Tensors, Noise, torch.optim.Optimizer], Tensors]  # this worker's part of "loss" and its terms
+    losses: Callable[[Tensors, BatchRng, torch.optim.Optimizer], Tensors]  # this worker's part of "loss" and its terms
     validate: Callable[[], dict[str, float]]  # figures, with "validation" lower for better
     epochs: int
     batch_size: int
@@ -42,7 +42,7 @@ class Stage:
 
 @dataclass
 class Loop:
-    team: Team = field(default_factory=Team)
+    team: ProcessGroup = field(default_factory=ProcessGroup)
     report: Callable[[Record], None] = lambda record: None
     scratch: str | None = None  # a folder for checkpoints
 
@@ -105,7 +105,7 @@ class Loop:
             done = (epoch - 1 + step / steps) / stage.epochs
             optimizer.param_groups[0]["lr"] = stage.learning_rate * (1 + math.cos(math.pi * done)) / 2
         size = len(next(iter(batch.values())))
-        losses = stage.losses(batch, Noise(_generator(stage, epoch, step), size, self.team.share(size)), optimizer)
+        losses = stage.losses(batch, BatchRng(_generator(stage, epoch, step), size, self.team.share(size)), optimizer)
         descend(self.team, optimizer, losses["loss"])
         return dict(zip(losses, self.team.sum(torch.stack(list(losses.values())).detach()).tolist()))
 
@@ -135,7 +135,7 @@ class Loop:
         return json.loads(tensors.pop("progress").numpy().tobytes()), tensors
 
 
-def descend(team: Team, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+def descend(team: ProcessGroup, optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     """One step down the sum of all workers' losses."""
     optimizer.zero_grad()
     loss.backward()

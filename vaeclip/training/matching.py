@@ -11,11 +11,11 @@ from torch import Tensor
 from vaeclip.evaluation.retrieval import recall_sum, recalls, reciprocal_rank, retrieval_ranks
 from vaeclip.model import losses
 from vaeclip.model.matcher import key_pairs
-from vaeclip.model.mixture import Mixture, clean_by_loss, fit_anchored, random_pairings
-from vaeclip.model.noise import Noise
+from vaeclip.papers.batch_rng import BatchRng
+from vaeclip.papers.mixture import Mixture, clean_by_loss, fit_anchored, random_pairings
 from vaeclip.settings import MatcherSettings
 from vaeclip.training.loop import Stage, Tensors, descend
-from vaeclip.training.team import Team
+from vaeclip.training.process_group import ProcessGroup
 
 SMALLEST_CLEAN_SET = 8
 MOST_AN_EPOCH = 200_000  # pairs; each epoch of a larger corpus draws this many
@@ -35,7 +35,7 @@ class Matching:
     val: np.ndarray
     scale: float
     settings: MatcherSettings
-    team: Team
+    team: ProcessGroup
     chance: np.ndarray | None = None  # of each training pair, to be drawn in an epoch
     rows_at_once: int = 4096
 
@@ -110,7 +110,7 @@ class Matching:
                 plan[name] = np.where(found < 0, -1, rows[found])
         return {name: torch.from_numpy(values) for name, values in plan.items()}
 
-    def losses(self, batch: Tensors, noise: Noise, optimizer: torch.optim.Optimizer) -> Tensors:
+    def losses(self, batch: Tensors, noise: BatchRng, optimizer: torch.optim.Optimizer) -> Tensors:
         """Eq. 9-11. Every worker computes the loss of the whole batch, and so takes an equal part of it."""
         weights = batch["weights"].to(self.team.device)
         if self.settings.pair_weights == "look-ahead":

@@ -3,14 +3,14 @@
 import numpy as np
 
 from vaeclip import __version__
+from vaeclip.copies.splits import TRAIN
 from vaeclip.detector import Detector
 from vaeclip.evaluation.baselines import Baselines
-from vaeclip.grouping.splits import TRAIN
 from vaeclip.manifest import FORMAT_VERSION
 from vaeclip.settings import TrainSettings
+from vaeclip.training.data import Posts, repeat_weights
 from vaeclip.training.detector import fit_detector
 from vaeclip.training.loop import Loop
-from vaeclip.training.posts import Posts, repeat_weights
 from vaeclip.training.selection import Selection
 
 
@@ -39,10 +39,10 @@ def train_and_save(selection: Selection, settings: TrainSettings, out: str, loop
 
 def fit_baselines(posts: Posts) -> Baselines:
     selection = posts.selection
-    kept = np.flatnonzero(selection.sides[posts.sample] == TRAIN)
+    kept = np.flatnonzero(selection.splits[posts.sample] == TRAIN)
     rows = posts.sample[kept]
     baselines = Baselines(selection.store.width, len(selection.classes))
-    wording = [posts.wording[position] for position in kept]
+    wording = [posts.raw_texts[position] for position in kept]
     baselines.fit(
         *posts.embeddings(rows),
         wording,

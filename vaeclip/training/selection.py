@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vaeclip import storage
+from vaeclip.copies import splits
+from vaeclip.copies.duplicates import components, duplicate_groups, same_value
+from vaeclip.copies.fingerprints import codes, describe, has_image, has_text, image_ids
 from vaeclip.corpus.labels import describe_classes, order_classes, refuse_small_classes
 from vaeclip.errors import VaeclipError
-from vaeclip.grouping import splits
-from vaeclip.grouping.duplicates import components, duplicate_groups, same_value
-from vaeclip.grouping.fingerprints import codes, describe, has_image, has_text, image_ids
 from vaeclip.settings import SplitSettings
 from vaeclip.store.labelled import find_labelled
 from vaeclip.store.parts import Store, present
@@ -27,7 +27,7 @@ class Selection:
     rows: np.ndarray  # positions in the store
     classes: list[str]  # the real class first
     labels: np.ndarray
-    sides: np.ndarray
+    splits: np.ndarray
     groups: np.ndarray  # kept whole by the split, and so by folds
     duplicates: np.ndarray  # groups of copies and near-copies
     image_ids: np.ndarray  # equal for equal images; -1 for none
@@ -36,11 +36,11 @@ class Selection:
 
     @property
     def key(self) -> str:
-        content = hashlib.sha256(np.stack([self.rows, self.labels, self.sides, self.groups]).tobytes()).hexdigest()
+        content = hashlib.sha256(np.stack([self.rows, self.labels, self.splits, self.groups]).tobytes()).hexdigest()
         return storage.digest(self.store.fingerprint, self.classes, content)
 
     def summary(self) -> str:
-        sides = ", ".join(f"{(self.sides == side).sum():,} {name}" for side, name in enumerate(splits.SIDES))
+        sides = ", ".join(f"{(self.splits == side).sum():,} {name}" for side, name in enumerate(splits.SPLITS))
         return f"Using the {self.protocol}: {sides}." + (f" {describe_classes(self.classes)}" if self.classes else "")
 
     def take(self, kept: np.ndarray) -> "Selection":
@@ -81,7 +81,7 @@ def select(store: Store, settings: SplitSettings, pairs_only: bool = False) -> t
     notes = labelled.notes + _test_side_notes(posts, np.isin(rows, labelled.rows[labelled.from_table]), protocol)
     if not pairs_only:
         try:
-            splits.check_sides(sides, labels, classes, protocol, "own" not in protocol)
+            splits.check_split(sides, labels, classes, protocol, "own" not in protocol)
         except VaeclipError as error:
             raise VaeclipError(" ".join([str(error), *notes])) from None
     selection = Selection(
@@ -89,7 +89,7 @@ def select(store: Store, settings: SplitSettings, pairs_only: bool = False) -> t
     )
     posts = posts.drop_columns(list({"split", "group", column or "group"} - {"id"}))
     posts = posts.append_column("label", (pa.array(classes) if classes else pa.nulls(1, pa.string())).take(labels))
-    return selection, posts.append_column("side", pa.array(splits.SIDES).take(sides)), notes
+    return selection, posts.append_column("side", pa.array(splits.SPLITS).take(sides)), notes
 
 
 def _test_side_notes(posts: pa.Table, from_table: np.ndarray, protocol: str) -> list[str]:
@@ -107,7 +107,7 @@ def _split(
     posts: pa.Table, labels: np.ndarray, duplicates: np.ndarray, column: str | None, settings: SplitSettings
 ) -> tuple[np.ndarray, np.ndarray, str]:
     if settings.split == "random":
-        return splits.deal(duplicates, labels, splits.SHARES, settings.seed), duplicates, "random split"
+        return splits.assign_groups(duplicates, labels, splits.SHARES, settings.seed), duplicates, "random split"
     groups = duplicate_groups(posts, posts["group"]) if present(posts["group"]).any() else duplicates
     if column and settings.split == "time":
         return (
@@ -122,8 +122,8 @@ def _split(
         links = [same_value(posts[name]) for name in (column, "group", "image_hashes", "text_hash")]
         blank = np.where(present(posts[column]), -1, groups)
         groups = components(len(posts), [*links, same_value(pa.chunked_array([pa.array(blank, mask=blank < 0)]))])
-        return splits.deal(groups, labels, splits.SHARES, settings.seed), groups, f"split by {column}"
-    own = pc.index_in(posts["split"], pa.array(splits.SIDES)).fill_null(-1).to_numpy().astype(np.int64)
+        return splits.assign_groups(groups, labels, splits.SHARES, settings.seed), groups, f"split by {column}"
+    own = pc.index_in(posts["split"], pa.array(splits.SPLITS)).fill_null(-1).to_numpy().astype(np.int64)
     if settings.split == "grouped" or (own < 0).all():
-        return splits.deal(groups, labels, splits.SHARES, settings.seed), groups, "split by duplicate groups"
-    return splits.complete(own, groups, labels, settings.seed), groups, "corpus's own split"
+        return splits.assign_groups(groups, labels, splits.SHARES, settings.seed), groups, "split by duplicate groups"
+    return splits.complete_split(own, groups, labels, settings.seed), groups, "corpus's own split"

@@ -13,20 +13,20 @@ from vaeclip.model.calibration import absence_blind, form_of
 from vaeclip.model.ensemble import Ensemble
 from vaeclip.model.matcher import SCALE, Matcher
 from vaeclip.model.network import Network, is_present
-from vaeclip.model.noise import Noise
 from vaeclip.model.style import STYLE_WIDTH, StyleVae
+from vaeclip.papers.batch_rng import BatchRng
 from vaeclip.settings import EvidenceSettings, MatcherSettings, ModelSettings, StyleSettings
+from vaeclip.training.data import Posts, take
 from vaeclip.training.loop import Loop, Record, Stage, Tensors
 from vaeclip.training.matching import Matching, draw
-from vaeclip.training.posts import Posts, take
 
 _ROWS_AT_ONCE = 512
 _PAIRS_FOR_MIXTURE = 50_000
-Terms = Callable[[Tensors, Noise | None], Tensors]  # a batch -> each loss of each of its posts
+Terms = Callable[[Tensors, BatchRng | None], Tensors]  # a batch -> each loss of each of its posts
 
 
 @dataclass
-class Member:
+class FoldTrainer:
     """One network, with the positions in `posts` that it trains and validates on."""
 
     ensemble: Ensemble
@@ -91,7 +91,7 @@ class Member:
         return history
 
     def _fit_style(self, style: StyleVae) -> list[Record]:
-        def terms(batch: Tensors, noise: Noise | None) -> Tensors:
+        def terms(batch: Tensors, noise: BatchRng | None) -> Tensors:
             texts = self.network.standardised(take(self.posts.texts, batch["posts"], self.loop.team.device), 1)
             found = style.losses(texts, self.labels[batch["posts"]].to(texts.device), noise)
             return {"loss": found["reconstruction"] + self.settings.kl_weight * found["kl"] + found["label"]} | found
@@ -121,7 +121,7 @@ class Member:
         for rows in blocks(np.arange(len(self.labels))):
             styles[rows] = network.style_of(self.embeddings(rows)[1])
 
-        def terms(batch: Tensors, noise: Noise | None) -> Tensors:
+        def terms(batch: Tensors, noise: BatchRng | None) -> Tensors:
             images, texts = self.embeddings(batch["posts"])
             labels, shown = self.labels[batch["posts"]].to(images.device), batch["shown"].to(images.device)
             images, texts = images * shown[:, :1], texts * shown[:, 1:]
@@ -166,11 +166,11 @@ class Member:
     ) -> Stage:
         team, settings = self.loop.team, self.settings
 
-        def my_sums(batch: Tensors, noise: Noise | None) -> Tensors:
+        def my_sums(batch: Tensors, noise: BatchRng | None) -> Tensors:
             mine = {name: values[team.share(len(values))] for name, values in batch.items()}
             return {name: values @ mine["weights"].to(values) for name, values in terms(mine, noise).items()}
 
-        def step(batch: Tensors, noise: Noise, _: torch.optim.Optimizer) -> Tensors:
+        def step(batch: Tensors, noise: BatchRng, _: torch.optim.Optimizer) -> Tensors:
             return {name: total / noise.batch_size for name, total in my_sums(batch, noise).items()}
 
         def validate() -> dict[str, float]:

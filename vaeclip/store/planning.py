@@ -10,18 +10,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from vaeclip import storage
-from vaeclip.corpus.claims import unseated_claims
+from vaeclip.corpus.claims import rejected_claims
 from vaeclip.corpus.label_tables import PossibleLabels
 from vaeclip.corpus.rows import Source
 from vaeclip.errors import DamagedFile, VaeclipError
-from vaeclip.jobs import cluster, console
+from vaeclip.jobs import cluster
+from vaeclip.runtime import console
 from vaeclip.settings import EmbedSettings
-from vaeclip.store import plan, removals
+from vaeclip.store import removals, staging
 from vaeclip.store.image_checks import image_notes, refuse_images_outside, refuse_mostly_missing
 from vaeclip.store.ledger import Ledger
 from vaeclip.store.parts import read_part
 from vaeclip.store.removals import Removals
-from vaeclip.store.resume import Earlier
+from vaeclip.store.resume import EarlierWork
 from vaeclip.store.writer import Writer
 
 _SMALL_CORPUS_BYTES = 64 * 2**20
@@ -30,7 +31,7 @@ _SAVE_SECONDS = 20
 
 @dataclass(frozen=True)
 class Plan:
-    parts: dict[str, plan.Shard]  # by the part's name, in the store's order
+    parts: dict[str, staging.Shard]  # by the part's name, in the store's order
     carried: list[str]
     removals: Removals
     notes: list[str]  # for the user, on how the corpus was read
@@ -48,20 +49,22 @@ class Plan:
 Check = Callable[[Plan], None]
 
 
-class Reading:
+class Planner:
     """The sources of one job, as far as they have been read into shards."""
 
-    def __init__(self, sources: list[Source], writer: Writer, earlier: Earlier, settings: EmbedSettings) -> None:
+    def __init__(self, sources: list[Source], writer: Writer, earlier: EarlierWork, settings: EmbedSettings) -> None:
         self.sources, self.writer, self.earlier, self.settings = sources, writer, earlier, settings
         self.by_name = {source.name: source for source in sources}
-        self.folder = f"{writer.scratch}/{plan.STAGED}"
+        self.folder = f"{writer.scratch}/{staging.STAGED}"
         self.ledger = Ledger(writer, earlier.intact, sources, settings)
-        self.staged: dict[str, plan.Staged] = {}  # by the source's name, for those that this run has read
+        self.staged: dict[str, staging.Staged] = {}  # by the source's name, for those that this run has read
 
     def make_plan(self, suffix: str, check: Check | None) -> Plan:
         """A corpus that is empty, lacks its images or has lost many of its posts is refused."""
         several = len(self.sources) > 1
-        self._stage([plan.Request(s, may_be_labels=several) for s in self.sources if s.name not in self.ledger.shards])
+        self._stage(
+            [staging.Request(s, may_be_labels=several) for s in self.sources if s.name not in self.ledger.shards]
+        )
         notes = self._set_label_tables_aside()
         self._settle_claims()
         shards = sorted((shard for some in self.ledger.shards.values() for shard in some), key=lambda s: s.name)
@@ -85,11 +88,11 @@ class Reading:
             raise
         return planned
 
-    def ensure_staged(self, shards: Iterable[plan.Shard]) -> None:
+    def ensure_staged(self, shards: Iterable[staging.Shard]) -> None:
         """A finished store keeps no staged shards, so an unchanged source is read again if one of its is needed."""
-        lacking = {shard.name for shard in shards} - plan.staged_shards(self.folder)
+        lacking = {shard.name for shard in shards} - staging.staged_shards(self.folder)
         names = [name for name, some in self.ledger.shards.items() if any(shard.name in lacking for shard in some)]
-        self._stage([plan.Request(self.by_name[name]) for name in names])
+        self._stage([staging.Request(self.by_name[name]) for name in names])
 
     def _set_label_tables_aside(self) -> list[str]:
         """A table that labels the posts of the other files is not read as posts. Any other is, after all."""
@@ -97,13 +100,13 @@ class Reading:
         if possible and not self.ledger.shards:  # some file must hold the posts
             least = min(table.likeness for table in possible.values())
             self._stage(
-                [plan.Request(self.by_name[name]) for name, table in possible.items() if table.likeness == least]
+                [staging.Request(self.by_name[name]) for name, table in possible.items() if table.likeness == least]
             )
             possible = {name: table for name, table in possible.items() if table.likeness > least}
         labels = [
             name for name, table in possible.items() if not table.has_other_columns or self._describes_posts(table)
         ]
-        self._stage([plan.Request(self.by_name[name]) for name in possible if name not in labels])
+        self._stage([staging.Request(self.by_name[name]) for name in possible if name not in labels])
         return [
             f"Skipped {self.by_name[name].url}: it holds labels, not posts. They are used only if given as --labels."
             for name in labels
@@ -120,21 +123,21 @@ class Reading:
         return False
 
     def _all_posts(self, columns: list[str]) -> Iterator[pa.Table]:
-        embedded = {plan.shard_of(part): url for part, url in self.earlier.urls.items()}
+        embedded = {staging.shard_of(part): url for part, url in self.earlier.urls.items()}
         shards = [shard for some in self.ledger.shards.values() for shard in some]
         self.ensure_staged(shard for shard in shards if shard.name not in embedded)
         for shard in shards:
             url = embedded.get(shard.name)
-            yield read_part(url, columns) if url else plan.read_staged(self.folder, shard.name)
+            yield read_part(url, columns) if url else staging.read_staged(self.folder, shard.name)
 
     def _settle_claims(self) -> None:
         """Read again, without those matches, the tables whose loosely matched images other names claim too."""
         if any(staged.images.has_loose_claims for staged in self.staged.values()):
             tables = [name for name, staged in self.staged.items() if staged.has_claims]
-            unseated = unseated_claims(tables, lambda name: storage.read(plan.claims_url(self.folder, name)))
-            self._stage([plan.Request(self.by_name[name], unseated=claims) for name, claims in unseated.items()])
+            rejected = rejected_claims(tables, lambda name: storage.read(staging.claims_url(self.folder, name)))
+            self._stage([staging.Request(self.by_name[name], rejected=claims) for name, claims in rejected.items()])
 
-    def _count_removals(self, parts: dict[str, plan.Shard]) -> Removals:
+    def _count_removals(self, parts: dict[str, staging.Shard]) -> Removals:
         writer = self.writer
         stored = {name for name in writer.present() if name.startswith("part-")}
         if not stored - parts.keys() or (writer.moved and self.settings.overwrite):
@@ -148,28 +151,28 @@ class Reading:
                 return read_part(url, removals.COLUMNS)
             return None
 
-        leaving = storage.each(read_if_whole, [f"{writer.url}/{name}" for name in sorted(stored - parts.keys())])
+        leaving = storage.map_urls(read_if_whole, [f"{writer.url}/{name}" for name in sorted(stored - parts.keys())])
         return Removals.count(
             filter(None, leaving),
-            (plan.read_staged(self.folder, shard.name) for shard in arriving),
+            (staging.read_staged(self.folder, shard.name) for shard in arriving),
             kept_posts=sum(shard.rows for shard in kept),
             kept_images=sum(shard.named_images - shard.missing_images for shard in kept),
             moved=writer.moved,
         )
 
-    def _stage(self, requests: list[plan.Request]) -> None:
+    def _stage(self, requests: list[staging.Request]) -> None:
         if not requests:
             return
         settings, first = self.settings, self.sources[0]
         small = sum(request.source.size for request in requests) <= _SMALL_CORPUS_BYTES
         here = settings.workers == 0 or (small and not cluster.on_cluster())
         shared = None if here else cluster.connect(self.writer.url, first.url, *settings.image_root)
-        stager = partial(plan.Stager, first.root, list(self.by_name), settings, self.folder)
+        stager = partial(staging.Stager, first.root, list(self.by_name), settings, self.folder)
         due = time.monotonic() + _SAVE_SECONDS
         bar = nullcontext(lambda files: None) if small else console.progress("read", len(requests), "files")
         try:
             with bar as advance:
-                for staged in cluster.spread(requests, cluster.Pool(stager, size=settings.workers), on=shared):
+                for staged in cluster.map_tasks(requests, cluster.Pool(stager, size=settings.workers), on=shared):
                     self.staged[staged.source] = staged
                     if not staged.labels:
                         self.ledger.shards[staged.source] = staged.shards

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from vaeclip.copies.duplicates import duplicate_groups
+from vaeclip.copies.fingerprints import describe
 from vaeclip.evaluation.pages import one_a_group
-from vaeclip.grouping.duplicates import duplicate_groups
-from vaeclip.grouping.fingerprints import describe
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import Store, read_parts
 

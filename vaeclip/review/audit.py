@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from vaeclip.copies import fingerprints
+from vaeclip.copies.duplicates import duplicate_groups
 from vaeclip.evaluation.figures import Plots
 from vaeclip.evaluation.pages import example_posts, one_a_group, render
-from vaeclip.grouping import fingerprints
-from vaeclip.grouping.duplicates import duplicate_groups
-from vaeclip.model.mixture import Mixture, fit_anchored, random_pairings
+from vaeclip.papers.mixture import Mixture, fit_anchored, random_pairings
 from vaeclip.store.parts import EMBEDDINGS, Store, embedding_matrix, present
-from vaeclip.threads import compute
+from vaeclip.threads import map_on_cores
 
 FEWEST_PAIRS = 10
 _SAMPLED_PAIRS = 4096
@@ -45,7 +45,7 @@ def audit_store(store: Store, advance: Callable[[int], None]) -> Audit:
         advance(len(part))
         return np.where(paired, np.einsum("nd,nd->n", images, texts), np.nan), prints
 
-    cosines, prints = zip(*compute(read, store.scan([*fingerprints.NEEDS, "text_embedding"])))
+    cosines, prints = zip(*map_on_cores(read, store.scan([*fingerprints.NEEDS, "text_embedding"])))
     similarity, posts = np.concatenate(cosines), pa.concat_tables(prints)
     pairs, mixture, probability = np.flatnonzero(~np.isnan(similarity)), None, np.full_like(similarity, np.nan)
     if len(pairs) >= FEWEST_PAIRS:

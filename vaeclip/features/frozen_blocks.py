@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vaeclip.encoder.backbone import Backbone, features, load_model, run_tower, twin
-from vaeclip.encoder.checkpoint import Checkpoint
-from vaeclip.encoder.pixels import Inputs, Preprocessor
+from vaeclip.features.backbone import Backbone, copy_sharing_weights, features, load_model, run_tower
+from vaeclip.features.checkpoint import Checkpoint
+from vaeclip.features.pixels import Inputs, Preprocessor
 
 
 def blocks_of(tower: Any) -> nn.ModuleList:
@@ -56,7 +56,7 @@ class Trainable:
         self.model = load_model(checkpoint).requires_grad_(layers == "all").to(device)
         self.preprocessor, self.device, self.mixed = Preprocessor(checkpoint), device, mixed
         self.scale = min(100.0, self.model.logit_scale.exp().item())
-        self.running = twin(self.model)
+        self.running = copy_sharing_weights(self.model)
         for tower in towers_of(self.running) if isinstance(layers, int) else ():
             blocks_of(tower)[-int(layers) :].requires_grad_(True)
             if from_frozen:

@@ -84,7 +84,7 @@ def progress(phase: str, total: int, unit: str) -> Iterator[Callable[[int], None
 
 
 @contextmanager
-def calm(command: str) -> Iterator[None]:
+def capture_logs(command: str) -> Iterator[None]:
     """For the command line: send all that the libraries print, from Python or C++, to a log file."""
     global log_file
     try:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from vaeclip import cache
-from vaeclip.grouping.splits import TEST
-from vaeclip.model.ngrams import READ_CHARACTERS
+from vaeclip.copies.splits import TEST
+from vaeclip.evidence.ngrams import READ_CHARACTERS
 from vaeclip.store.parts import EMBEDDINGS, embedding_matrix
 from vaeclip.training.selection import Selection
 
@@ -23,12 +23,12 @@ class Posts:
     images: np.ndarray  # [N, D] float16, zeros where absent
     texts: np.ndarray
     sample: np.ndarray  # ascending positions of the posts for the linear models and calibration
-    wording: list[str | None]  # the raw texts of that sample
+    raw_texts: list[str | None]  # the raw texts of that sample
 
     @classmethod
     def load(cls, selection: Selection) -> "Posts":
         """Test posts are never read."""
-        selection = selection.take(selection.sides != TEST)
+        selection = selection.take(selection.splits != TEST)
         n, width = len(selection.rows), selection.store.width
         images, texts = _matrix(n, width), _matrix(n, width)
         sample = np.sort(np.random.default_rng(0).permutation(n)[:MOST_FOR_LINEAR_MODELS])

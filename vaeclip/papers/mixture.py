@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit
 
 _SMALLEST_SHARE = 0.01
-_SMALLEST_SPREAD = 1e-4
+_SMALLEST_STD = 1e-4
 _FIT_ON = 200_000
 
 
@@ -14,19 +14,19 @@ class Mixture(NamedTuple):
     """Over a value that is higher for a better match."""
 
     clean_mean: float = 1.0
-    clean_spread: float = 1.0
+    clean_std: float = 1.0
     noisy_mean: float = 0.0
-    noisy_spread: float = 1.0
+    noisy_std: float = 1.0
     clean_share: float = 0.5
 
     def log_odds(self, values: np.ndarray) -> np.ndarray:
         """Of being clean. It never falls as the value rises, though the wider Gaussian would win both tails."""
-        clean, noisy = self.clean_spread**-2, self.noisy_spread**-2
+        clean, noisy = self.clean_std**-2, self.noisy_std**-2
         if clean != noisy:
             turn = (self.clean_mean * clean - self.noisy_mean * noisy) / (clean - noisy)
             values = np.minimum(values, turn) if clean > noisy else np.maximum(values, turn)
         exponent = (noisy * (values - self.noisy_mean) ** 2 - clean * (values - self.clean_mean) ** 2) / 2
-        return exponent + np.log(self.clean_share / (1 - self.clean_share) * self.noisy_spread / self.clean_spread)
+        return exponent + np.log(self.clean_share / (1 - self.clean_share) * self.noisy_std / self.clean_std)
 
     def clean_probability(self, values: np.ndarray) -> np.ndarray:
         return expit(self.log_odds(values.astype(np.float64))).astype(np.float32)
@@ -40,14 +40,14 @@ def fit_anchored(cosines: np.ndarray, random_cosines: np.ndarray) -> Mixture:
     if len(cosines) < 2 or len(random_cosines) < 2:
         return Mixture()
     values = cosines[:: 1 + len(cosines) // _FIT_ON].astype(np.float64)
-    mean, spread = float(random_cosines.mean()), max(float(random_cosines.std()), _SMALLEST_SPREAD)
+    mean, spread = float(random_cosines.mean()), max(float(random_cosines.std()), _SMALLEST_STD)
     # Without these floors, a set with no true pairs would have half of its noise called clean.
-    lowest_mean, lowest_spread = mean + 2 * spread, spread / 2
+    lowest_mean, lowest_std = mean + 2 * spread, spread / 2
     mixture = Mixture(max(float(np.quantile(values, 0.9)), lowest_mean), spread, mean, spread)
     for _ in range(200):
         clean = expit(mixture.log_odds(values)) + 1e-12
         centre = max(float(np.average(values, weights=clean)), lowest_mean)
-        width = max(float(np.average((values - centre) ** 2, weights=clean)) ** 0.5, lowest_spread)
+        width = max(float(np.average((values - centre) ** 2, weights=clean)) ** 0.5, lowest_std)
         share = float(np.clip(clean.mean(), _SMALLEST_SHARE, 1 - _SMALLEST_SHARE))
         previous, mixture = mixture, Mixture(centre, width, mean, spread, share)
         if np.allclose(previous, mixture, rtol=1e-4, atol=0):

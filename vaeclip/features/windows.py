@@ -5,16 +5,16 @@ import threading
 import torch
 from transformers import AutoTokenizer
 
-from vaeclip.encoder.checkpoint import Checkpoint
-from vaeclip.encoder.pixels import Inputs
 from vaeclip.errors import VaeclipError
+from vaeclip.features.checkpoint import Checkpoint
+from vaeclip.features.pixels import Inputs
 
 # Chinese-CLIP's BERT has 512 positions, but it was trained on 52.
 _CHINESE_CLIP_TOKENS = 52
 _FEWEST_WORDS = 5
 
 
-class Windower:
+class WindowTokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         # Without its vocabulary, transformers makes a tokenizer that knows only the special tokens.

@@ -75,7 +75,7 @@ class Task:
 class Request:
     source: Source
     may_be_labels: bool = False  # if it looks like a table of labels, say so and stage nothing
-    unseated: frozenset[Claim] = frozenset()
+    rejected: frozenset[Claim] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Stager:
         rows = open_rows(source, self.settings)
         if request.may_be_labels and (labels := PossibleLabels.recognise(source, rows, self.settings)):
             return Staged(source.name, labels=labels)
-        images = TableImages(self.finder, source.name, request.unseated)
+        images = TableImages(self.finder, source.name, request.rejected)
         carried, posts = read_posts(source, self.settings, images, rows)
         roles = column_roles(rows, source, self.settings)
         schema = pa.schema([*POST, *((name, pa.string()) for name in carried)])

@@ -9,17 +9,17 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from vaeclip.encoder.backbone import Backbone
-from vaeclip.encoder.decode import UnusableImage
-from vaeclip.encoder.pixels import Inputs, Picture, Preprocessor
+from vaeclip.features.backbone import Backbone
+from vaeclip.features.decode import UnusableImage
+from vaeclip.features.pixels import DecodedImage, Inputs, Preprocessor
 from vaeclip.store.parts import embedding_column, text_hash
-from vaeclip.threads import compute
+from vaeclip.threads import map_on_cores
 
 MAX_TEXT_CHARACTERS = 200_000
 MAX_IMAGES_A_POST = 100
 _REMEMBERED = 50_000  # embeddings that one encoder keeps, to encode repeats once
 
-Decoded = Picture | str  # a picture, or the status that says why there is none
+Decoded = DecodedImage | str  # a picture, or the status that says why there is none
 
 
 def decode_all(
@@ -31,26 +31,26 @@ def decode_all(
         except UnusableImage as error:
             return item[0], str(error)
 
-    return dict(compute(one, contents, threads))
+    return dict(map_on_cores(one, contents, threads))
 
 
 @dataclass(frozen=True)
-class Content:
+class DecodedPost:
     """What can be used of one post."""
 
     text: str | None
-    pictures: list[Picture]
+    pictures: list[DecodedImage]
     status: str
 
     @classmethod
-    def of(cls, text: str | None, images: list[Decoded]) -> "Content":
+    def of(cls, text: str | None, images: list[Decoded]) -> "DecodedPost":
         faults = {image for image in images if isinstance(image, str)} if images else {"no_image"}
         if len(images) > MAX_IMAGES_A_POST:
             faults.add("too_many_images")
         if not text or len(text) > MAX_TEXT_CHARACTERS:
             faults.add("text_too_long" if text else "no_text")
             text = None
-        pictures = {image.hash: image for image in images[:MAX_IMAGES_A_POST] if isinstance(image, Picture)}
+        pictures = {image.hash: image for image in images[:MAX_IMAGES_A_POST] if isinstance(image, DecodedImage)}
         return cls(text, list(pictures.values()), ",".join(sorted(faults)) or "ok")
 
 
@@ -68,7 +68,7 @@ class PostEncoder:
         texts = zip(map(_text_key, part["text_hash"].to_pylist()), part["text_embedding"])
         self._keep({key: vector.values.to_numpy().copy() for key, vector in (*images, *texts) if key})
 
-    def __call__(self, posts: list[Content]) -> dict[str, pa.Array]:
+    def __call__(self, posts: list[DecodedPost]) -> dict[str, pa.Array]:
         """The store's columns of status, embeddings and hashes."""
         text_hashes = [text_hash(post.text) for post in posts]
         image_hashes = [[picture.hash for picture in post.pictures] for post in posts]
@@ -76,7 +76,7 @@ class PostEncoder:
         vectors = self._recall([*text_keys, *image_keys])
 
         texts = {key: post.text or "" for key, post in zip(text_keys, posts) if key and key not in vectors}
-        vectors |= self._encode(dict(zip(texts, self.backbone.windower(list(texts.values())))))
+        vectors |= self._encode(dict(zip(texts, self.backbone.tokenizer(list(texts.values())))))
         new = {key: post.pictures for key, post in zip(image_keys, posts) if key and key not in vectors}
         singles = {_image_key([picture.hash]): picture for pictures in new.values() for picture in pictures}
         vectors |= self._recall(singles)

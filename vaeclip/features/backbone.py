@@ -12,11 +12,11 @@ import transformers
 from torch.nn.functional import normalize
 
 from vaeclip import cache, storage
-from vaeclip.encoder import probes
-from vaeclip.encoder.checkpoint import Checkpoint
-from vaeclip.encoder.pixels import Inputs, Preprocessor
-from vaeclip.encoder.windows import Windower
 from vaeclip.errors import VaeclipError
+from vaeclip.features import probes
+from vaeclip.features.checkpoint import Checkpoint
+from vaeclip.features.pixels import Inputs, Preprocessor
+from vaeclip.features.windows import WindowTokenizer
 
 # Cosine to fp32 that a reduced precision must keep on the probes: in the mean, and at worst.
 FIDELITY_MEAN, FIDELITY_WORST = 0.998, 0.99
@@ -39,7 +39,7 @@ def load_model(checkpoint: Checkpoint) -> Any:
     return model.eval()
 
 
-def twin(model: Any) -> Any:
+def copy_sharing_weights(model: Any) -> Any:
     """A second set of modules over the same weights, to rearrange freely."""
     return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
@@ -81,7 +81,7 @@ class Backbone:
     def __init__(self, checkpoint: Checkpoint, precision: str = "auto", device: str = "cpu", threads: int = 1) -> None:
         self.checkpoint, self.device, self.threads = checkpoint, device, threads
         self.reference = self._load()
-        self.preprocessor, self.windower = Preprocessor(checkpoint), Windower(checkpoint)
+        self.preprocessor, self.tokenizer = Preprocessor(checkpoint), WindowTokenizer(checkpoint)
         # On a GPU, one thread stacks and copies the next batch while the other's runs.
         self.pool = ThreadPoolExecutor(
             threads if device == "cpu" else 2, initializer=torch.set_num_threads, initargs=(1,)
@@ -125,7 +125,7 @@ class Backbone:
     def _choose(self, possible: list[str]) -> str:
         """The first precision that is faithful on the probes. The answer is kept for these weights and hardware."""
         if self.device == "cpu":
-            from vaeclip.encoder.fused import graph_version
+            from vaeclip.features.fused import graph_version
 
             hardware = graph_version()
         else:
@@ -133,7 +133,7 @@ class Backbone:
         memo = cache.folder("precision") / storage.digest(self.checkpoint.weights, hardware, torch.__version__)
         if memo.exists():
             return self._use(memo.read_text())
-        images, texts = probes.TO_CHECK.inputs(self.preprocessor, self.windower).values()
+        images, texts = probes.TO_CHECK.inputs(self.preprocessor, self.tokenizer).values()
         with torch.inference_mode():
             exact = [features(self.reference, self.preprocessor, stack(items)).numpy() for items in (images, texts)]
         for precision in possible:
@@ -152,16 +152,16 @@ class Backbone:
         return precision
 
     def _on_cpu(self, precision: str) -> Any:
-        from vaeclip.encoder.fused import FusedBlocks, ProbeAttention
-        from vaeclip.encoder.graph import ACTIVATIONS
+        from vaeclip.features.fused import FusedBlocks, ProbeAttention
+        from vaeclip.features.graph import ACTIVATIONS
 
-        model, family = twin(self.reference), self.checkpoint.family
+        model, family = copy_sharing_weights(self.reference), self.checkpoint.family
         towers = {}  # tower: its module, its tokens, and the only token that it pools
         if family != "siglip2":  # NaFlex masks its padding patches
             patches = model.vision_model.embeddings.num_positions
             towers["image"] = (model.vision_model, patches, None if family == "siglip" else 0)
         if family != "chinese_clip":  # a BERT, which normalises after each block
-            length = self.windower.length
+            length = self.tokenizer.length
             towers["text"] = (model.text_model, length, None if family == "clip" else length - 1)
         for name, (tower, tokens, pooled) in towers.items():
             if tower.encoder.config.hidden_act in ACTIVATIONS:
@@ -189,7 +189,7 @@ class Backbone:
         return model
 
     def _statistics(self, model: Any, blocks: Any, tower: str) -> probes.Statistics:
-        batch = stack(probes.TO_BALANCE.inputs(self.preprocessor, self.windower)[tower])
+        batch = stack(probes.TO_BALANCE.inputs(self.preprocessor, self.tokenizer)[tower])
         return probes.input_statistics(blocks, lambda: run_tower(model, self.preprocessor, batch))
 
     def _on_gpu(self, precision: str) -> Any:

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from vaeclip import cache
-from vaeclip.evaluation.review import spreadsheet
+from vaeclip.review.queue import spreadsheet
 from vaeclip.store.outputs import Output
 from vaeclip.store.parts import read_blocks
 

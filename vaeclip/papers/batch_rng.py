@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Noise:
+class BatchRng:
     """Draws for the whole global batch, and returns this worker's rows."""
 
     generator: torch.Generator
@@ -21,5 +21,5 @@ class Noise:
         return torch.rand(self.batch_size, *like.shape[1:], generator=self.generator)[self.rows].to(like)
 
 
-def dropout(values: Tensor, rate: float, noise: Noise | None) -> Tensor:
+def dropout(values: Tensor, rate: float, noise: BatchRng | None) -> Tensor:
     return values if noise is None else values * (noise.uniform(values) >= rate) / (1 - rate)

@@ -9,8 +9,8 @@ from scipy.cluster.hierarchy import DisjointSet
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from vaeclip.grouping.fingerprints import MIN_HASHES, as_matrix, codes
-from vaeclip.grouping.neighbours import SIGN_BITS, nearest_codes
+from vaeclip.copies.fingerprints import MIN_HASHES, as_matrix, codes
+from vaeclip.copies.neighbours import SIGN_BITS, nearest_codes
 
 IMAGE_RADIUS = 0.15  # share of sign bits; a cosine of about .89
 TEXT_OVERLAP = 0.5

@@ -23,7 +23,7 @@ class _Sum(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     rank: int = 0
     size: int = 1
     device: str = "cpu"

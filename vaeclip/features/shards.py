@@ -8,14 +8,14 @@ import pyarrow as pa
 
 from vaeclip import storage
 from vaeclip.corpus.images import fetch
-from vaeclip.encoder.backbone import Backbone
-from vaeclip.encoder.checkpoint import find_checkpoint
-from vaeclip.encoder.cues import CUES, CUES_FILE
-from vaeclip.encoder.pixels import Preprocessor
-from vaeclip.encoder.posts import MAX_IMAGES_A_POST, Content, PostEncoder, decode_all
 from vaeclip.errors import VaeclipError
+from vaeclip.features.backbone import Backbone
+from vaeclip.features.checkpoint import find_checkpoint
+from vaeclip.features.cues import CUES, CUES_FILE
+from vaeclip.features.pixels import Preprocessor
+from vaeclip.features.post_encoder import MAX_IMAGES_A_POST, DecodedPost, PostEncoder, decode_all
 from vaeclip.store.parts import EMBEDDINGS, HASHES, read_part, summarise, write_part
-from vaeclip.store.plan import Task, read_staged
+from vaeclip.store.staging import Task, read_staged
 from vaeclip.store.writer import in_draft
 
 
@@ -25,7 +25,7 @@ class DecodedShard:
     part: str
     images_gone: int  # since the corpus was read
     posts: pa.Table
-    contents: list[Content]
+    contents: list[DecodedPost]
 
 
 class ShardDecoder:
@@ -40,7 +40,9 @@ class ShardDecoder:
         decoded = decode_all(self.preprocessor, fetch(task.root, wanted), self.threads)
         _refuse_rewritten(task)
         contents = [
-            Content.of(text, [decoded.get(name, "too_many_images") for name in names] + ["image_missing"] * len(lost))
+            DecodedPost.of(
+                text, [decoded.get(name, "too_many_images") for name in names] + ["image_missing"] * len(lost)
+            )
             for text, names, lost in zip(posts["text"].to_pylist(), found, missing)
         ]
         part = task.part
@@ -88,7 +90,7 @@ class ShardEncoder:
 
     def _write_cues(self, folder: str) -> None:
         def embedded(phrases: list[str]) -> dict[str, list[float]]:
-            vectors = self.encode([Content.of(phrase, []) for phrase in phrases])["text_embedding"]
+            vectors = self.encode([DecodedPost.of(phrase, []) for phrase in phrases])["text_embedding"]
             return dict(zip(phrases, vectors.cast(pa.list_(pa.float32())).to_pylist()))
 
         storage.write_json(f"{folder}/{CUES_FILE}", {kind: embedded(phrases) for kind, phrases in CUES.items()})

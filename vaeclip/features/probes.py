@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from vaeclip.encoder.pixels import Inputs, Preprocessor
-from vaeclip.encoder.windows import Windower
+from vaeclip.features.pixels import Inputs, Preprocessor
+from vaeclip.features.windows import WindowTokenizer
 
 Statistics = dict[nn.Module, tuple[np.ndarray, np.ndarray]]  # the mean and deviation of each input of a linear layer
 
@@ -19,12 +19,12 @@ class Probes:
     photos: tuple[str, ...]  # those that scikit-image ships
     texts: tuple[str, ...]
 
-    def inputs(self, preprocessor: Preprocessor, windower: Windower) -> dict[str, list[Inputs]]:
+    def inputs(self, preprocessor: Preprocessor, tokenizer: WindowTokenizer) -> dict[str, list[Inputs]]:
         import skimage.data
 
         return {
             "image": [preprocessor(Image.fromarray(getattr(skimage.data, name)())).inputs for name in self.photos],
-            "text": [windows[0][0] for windows in windower(list(self.texts))],
+            "text": [windows[0][0] for windows in tokenizer(list(self.texts))],
         }
 
 

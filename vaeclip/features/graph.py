@@ -17,7 +17,7 @@ import openvino.opset13 as op
 import scipy.linalg
 import torch
 
-from vaeclip.encoder.probes import Statistics
+from vaeclip.features.probes import Statistics
 
 ROTATION_WIDTH = 64
 ACTIVATIONS = {

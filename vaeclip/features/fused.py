@@ -12,7 +12,7 @@ from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
 from vaeclip import cache, storage
-from vaeclip.encoder import graph, probes
+from vaeclip.features import graph, probes
 
 
 def graph_version() -> str:

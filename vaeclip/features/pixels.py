@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from torch.nn.functional import interpolate
 
-from vaeclip.encoder.checkpoint import Checkpoint
-from vaeclip.encoder.decode import as_seen, decode
+from vaeclip.features.checkpoint import Checkpoint
+from vaeclip.features.decode import as_seen, decode
 from vaeclip.store.parts import image_hash
 
 Inputs = dict[str, torch.Tensor]
@@ -19,7 +19,7 @@ _DRAFT_MARGIN = 3
 
 
 @dataclass(frozen=True)
-class Picture:
+class DecodedImage:
     hash: str
     phash: int
     inputs: Inputs
@@ -45,7 +45,7 @@ class Preprocessor:
 
             self.patcher = AutoImageProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
 
-    def __call__(self, source: bytes | Image.Image) -> Picture:
+    def __call__(self, source: bytes | Image.Image) -> DecodedImage:
         if isinstance(source, bytes):
             content, image = source, decode(source, _DRAFT_MARGIN * self.side)
         else:
@@ -55,7 +55,7 @@ class Preprocessor:
         inputs = {"pixel_values": pixels}
         if self.patcher:
             inputs = {name: batch[0] for name, batch in self.patcher([image], return_tensors="pt").items()}
-        return Picture(image_hash(content), perceptual_hash(pixels), inputs)
+        return DecodedImage(image_hash(content), perceptual_hash(pixels), inputs)
 
     def _resize(self, image: Image.Image) -> torch.Tensor:
         """[side, side, 3] uint8"""

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vaeclip.grouping.neighbours import sign_bits
+from vaeclip.copies.neighbours import sign_bits
 from vaeclip.store.parts import Store, embedding_matrix, present
-from vaeclip.threads import compute
+from vaeclip.threads import map_on_cores
 
 NEEDS = ["text", "image_embedding", "image_hashes", "image_phashes", "text_hash", "missing_images"]
 FINGERPRINTS = ["image_hashes", "image_phashes", "text_hash", "image_bits", "min_hashes"]
@@ -88,7 +88,7 @@ def describe(store: Store, rows: np.ndarray, columns: list[str], to_show: bool =
         return pa.table(dict(zip(table.column_names, table.columns)) | added)
 
     return pa.concat_tables(
-        compute(described, store.take(rows, list({*NEEDS, *columns, *["text_embedding"] * to_show})))
+        map_on_cores(described, store.take(rows, list({*NEEDS, *columns, *["text_embedding"] * to_show})))
     )
 
 

@@ -16,17 +16,17 @@ from vaeclip import storage
 from vaeclip.corpus.columns import assign_roles
 from vaeclip.corpus.images import fetch
 from vaeclip.corpus.posts import clean_text
-from vaeclip.encoder.backbone import Backbone
-from vaeclip.encoder.checkpoint import find_checkpoint
-from vaeclip.encoder.posts import Content, PostEncoder, decode_all
 from vaeclip.errors import VaeclipError
+from vaeclip.features.backbone import Backbone
+from vaeclip.features.checkpoint import find_checkpoint
+from vaeclip.features.post_encoder import DecodedPost, PostEncoder, decode_all
 from vaeclip.settings import CorpusSettings
 
 _POSTS_AT_ONCE = 512
 _HOW_TO_GIVE = "Give a DataFrame of posts, or a list of texts and a list of images with one entry a post."
 
 
-class LooseEncoder:
+class InMemoryEncoder:
     def __init__(self, encoder: dict[str, Any]) -> None:
         checkpoint = find_checkpoint(encoder["name"], encoder["weights"])
         device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -44,7 +44,8 @@ class LooseEncoder:
         sources = (((post, at), _content(image)) for post, some in enumerate(images) for at, image in enumerate(some))
         decoded = decode_all(self.encode.backbone.preprocessor, sources, self.encode.backbone.threads)
         contents = [
-            Content.of(text, [decoded[post, at] for at in range(len(images[post]))]) for post, text in enumerate(texts)
+            DecodedPost.of(text, [decoded[post, at] for at in range(len(images[post]))])
+            for post, text in enumerate(texts)
         ]
         return pa.table(self.encode(contents) | {"text": pa.array(texts, pa.string())})
 

@@ -5,14 +5,14 @@ import pandas as pd
 
 from vaeclip.errors import VaeclipError
 
-SIDES = ("train", "val", "test")
+SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
 SHARES = np.array([0.7, 0.1, 0.2])
 RAREST_SHARE = 0.05  # a side is nearly one class if the others together have less than this, and a fifth of their due
 _DEALT_ONE_BY_ONE = 2000
 
 
-def deal(groups: np.ndarray, labels: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
+def assign_groups(groups: np.ndarray, labels: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
     """A side for each post, so that groups stay whole and each side gets close to its share of each class."""
     groups = np.unique(groups, return_inverse=True)[1]
     counts = np.zeros((groups.max() + 1, labels.max() + 1))
@@ -35,7 +35,7 @@ def deal(groups: np.ndarray, labels: np.ndarray, shares: np.ndarray, seed: int) 
     return sides[groups]
 
 
-def complete(own: np.ndarray, groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
+def complete_split(own: np.ndarray, groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
     """Keep a corpus's own sides (-1 where it has none), and draw whatever is missing."""
     sides = own.copy()
     latest = np.full(groups.max() + 1, -1)
@@ -47,7 +47,7 @@ def complete(own: np.ndarray, groups: np.ndarray, labels: np.ndarray, seed: int)
     drawn = sides < 0 if names_only_train else sides <= TRAIN
     if drawn.any():
         options = np.array([TRAIN, *missing])
-        sides[drawn] = options[deal(groups[drawn], labels[drawn], SHARES[options], seed)]
+        sides[drawn] = options[assign_groups(groups[drawn], labels[drawn], SHARES[options], seed)]
     return sides
 
 
@@ -73,10 +73,10 @@ def parse_times(cells: list[str | None], column: str) -> np.ndarray:
     return seconds.to_numpy()
 
 
-def check_sides(sides: np.ndarray, labels: np.ndarray, classes: list[str], how: str, drawn: bool) -> None:
+def check_split(sides: np.ndarray, labels: np.ndarray, classes: list[str], how: str, drawn: bool) -> None:
     """Refuse a split with an empty side, or with nearly one class in train or in any side that we drew."""
     overall = 1 - np.bincount(labels).max() / len(labels)
-    for side, name in enumerate(SIDES):
+    for side, name in enumerate(SPLITS):
         counts = np.bincount(labels[sides == side], minlength=max(len(classes), 1))
         lopsided = counts.sum() - counts.max() < counts.sum() * min(RAREST_SHARE, overall / 5)
         if not counts.sum() or (lopsided and (drawn or side == TRAIN)):

@@ -14,7 +14,7 @@ from typing import Any
 
 from vaeclip import __version__, storage
 from vaeclip.errors import redact
-from vaeclip.jobs import console
+from vaeclip.runtime import console
 
 DATABASE = "mlflow.db"
 UI_COMMAND = f"mlflow ui --backend-store-uri sqlite:///{DATABASE}"  # without the flag, an old ./mlruns wins

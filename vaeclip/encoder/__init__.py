@@ -1,1 +1,0 @@
-"""Posts to embeddings: decode, tokenise and run the backbone fast."""

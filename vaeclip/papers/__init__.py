@@ -1,0 +1,1 @@
+"""Both papers' networks and equations, in the papers' order, as plain torch."""
