@@ -13,9 +13,10 @@ install: .venv/installed
 demo: install
 	$(BIN)/vaeclip demo
 
+# Most tests wait on one core for a process to start, so two files run at once. Idle OpenMP threads would only spin.
 test: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder

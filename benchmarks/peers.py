@@ -107,7 +107,7 @@ elif kind == "daft":
 
     daft.from_pylist(rows).into_batches(batch_size).select(Embed()(*map(daft.col, ("id", "text", "image")))).collect()
 else:
-    from vaeclip.jobs.cluster import connect
+    from vaeclip.runtime.session import connect
 
     connect()  # a private Ray, as vaeclip gets
     import ray.data

@@ -18,8 +18,12 @@ import pyarrow.compute as pc
 import torch
 from measure import measure
 
+import vaeclip
+from vaeclip.manifest import StorePart
 from vaeclip.storage import file_checksum
-from vaeclip.store.parts import EMBEDDINGS, Store, embedding_column, embedding_matrix, read_part, write_part
+from vaeclip.store.columns import EMBEDDINGS, embedding_column, embedding_matrix
+from vaeclip.store.parts import read_part, write_part
+from vaeclip.store.reader import Store
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from world import make_corpus, make_encoder
@@ -28,8 +32,10 @@ JOBS = ("score", "top", "compare", "train", "train-all", "audit", "evaluate", "e
 PART = 800
 LIBRARY = """
 import sys, numpy as np
-from vaeclip.model.matcher import key_pairs
-from vaeclip.store.parts import EMBEDDINGS, Store, embedding_matrix
+from vaeclip.training.key_library import key_pairs
+from vaeclip.store.columns import EMBEDDINGS
+from vaeclip.store.columns import embedding_matrix
+from vaeclip.store.reader import Store
 store = Store(sys.argv[1])
 ids = np.arange(store.rows)
 for name in EMBEDDINGS:
@@ -89,10 +95,11 @@ def synthetic_store(n: int) -> Path:
         if not shared.exists():
             write_part(str(shared), synthetic_part(start, rows))
         os.link(shared, folder / shared.name)
-        parts.append({"name": shared.name, "rows": rows, "status": {"ok": rows}, "labelled": 0})
+        parts.append(StorePart(name=shared.name, rows=rows, status={"ok": rows}, labelled=0))
     shutil.copy(f"{real.url}/_cues.json", folder)
-    files = {name: file_checksum(str(folder / name)) for name in ("_cues.json", *(part["name"] for part in parts))}
-    (folder / "_manifest.json").write_text(json.dumps(real.manifest | {"parts": parts, "files": files, "carried": []}))
+    files = {name: file_checksum(str(folder / name)) for name in ("_cues.json", *(part.name for part in parts))}
+    real.manifest.model_copy(update={"parts": parts, "files": files, "carried": []}).save(str(folder))
+    vaeclip.add_columns(folder, workers=0)
     return folder
 
 

@@ -16,7 +16,7 @@ from variants import read_store, show, shuffled_sources, with_captions_from, wit
 
 import vaeclip
 from vaeclip.copies.neighbours import nearest_vectors
-from vaeclip.store.parts import embedding_matrix
+from vaeclip.store.columns import embedding_matrix
 
 # Plain InfoNCE has the same learning rate and steps as the others, so it keeps its last epoch. So does the ablation.
 PLAIN = {"pair_weights": "none", "patience": 0}
@@ -48,13 +48,13 @@ if posts["split"].null_count or len(posts["split"].unique()) < 3:
     posts = with_column(
         posts, "split", pa.array(drawn.reindex(posts["key"].to_pylist()), pa.string(), from_pandas=True)
     )
-sides = np.array(posts["split"].to_pylist())
+splits = np.array(posts["split"].to_pylist())
 
 
 def evaluated(noise: int, seed: int, settings: dict) -> dict:
     folder = given.out / "-".join(map(str, [noise, seed, *settings.values()]))
     if not (folder / "metrics.json").exists():
-        noisy, _ = with_captions_from(posts, shuffled_sources(sides, ["train", "val"], noise / 100, seed))
+        noisy, _ = with_captions_from(posts, shuffled_sources(splits, ["train", "val"], noise / 100, seed))
         store = write_variant(given.store, noisy, given.out / f"store-{noise}-{seed}")
         with quietly:
             vaeclip.train(store, folder / "model", seed=seed, workers=given.workers, **settings)
@@ -109,10 +109,10 @@ rows = [
 ]
 show(f"Twin and library at {worst}% shuffled", ["", "R@1", "R@5", "R@10"], rows)
 
-everywhere = list(set(sides))
+everywhere = list(set(splits))
 audits = {
     f"{noise}% shuffled": [
-        audited(f"{noise}-{seed}", shuffled_sources(sides, everywhere, noise / 100, seed)) for seed in seeds
+        audited(f"{noise}-{seed}", shuffled_sources(splits, everywhere, noise / 100, seed)) for seed in seeds
     ]
     for noise in given.noise
 }

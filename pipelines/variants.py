@@ -45,11 +45,11 @@ def with_captions_from(posts: pa.Table, sources: np.ndarray) -> tuple[pa.Table, 
     return posts, images[sources] != images
 
 
-def shuffled_sources(sides: np.ndarray, shuffled: list[str | None], share: float, seed: int) -> np.ndarray:
-    """On each of the named sides, a share of the pairs pass their captions round."""
-    rng, sources = np.random.default_rng(seed), np.arange(len(sides))
-    for side in shuffled:
-        rows = rng.permutation(np.flatnonzero(sides == side))
+def shuffled_sources(splits: np.ndarray, shuffled: list[str | None], share: float, seed: int) -> np.ndarray:
+    """In each of the named splits, a share of the pairs pass their captions round."""
+    rng, sources = np.random.default_rng(seed), np.arange(len(splits))
+    for split in shuffled:
+        rows = rng.permutation(np.flatnonzero(splits == split))
         rows = rows[: round(share * len(rows))]
         sources[rows] = np.roll(rows, 1)
     return sources

@@ -12,6 +12,14 @@ settings.register_profile("quick", max_examples=40, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+SLOW_FILES = ("test_local_runs.py", "test_cluster.py", "test_tune.py", "test_finetune.py", "test_runtime.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that two test processes finish together."""
+    items.sort(key=lambda item: (*SLOW_FILES, item.path.name).index(item.path.name))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
     """Caches and the MLflow database of the whole session."""

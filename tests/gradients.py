@@ -4,27 +4,24 @@ import torch
 import torch.distributed as dist
 
 from vaeclip.papers.batch_rng import BatchRng
-from vaeclip.training.loop import Loop, descend
+from vaeclip.training.loop import Loop, length_of, optimizer_step, rows_of
 from vaeclip.training.process_group import ProcessGroup
 
 
-def first_gradients(train, team):
+def first_gradients(train, group):
     found = {}
 
     class OneStep(Loop):
         def fit(self, stage):
-            batch = {
-                name: values[: stage.batch_size]
-                for name, values in stage.plan(torch.Generator().manual_seed(0)).items()
-            }
-            size = len(next(iter(batch.values())))
+            batch = rows_of(stage.plan_epoch(torch.Generator().manual_seed(0)), slice(stage.batch_size))
+            size = length_of(batch)
             optimizer = torch.optim.SGD(stage.parameters.values(), 1e-4)
-            noise = BatchRng(torch.Generator().manual_seed(1), size, team.share(size))
-            descend(team, optimizer, stage.losses(batch, noise, optimizer)["loss"])
+            rng = BatchRng(torch.Generator().manual_seed(1), size, group.my_rows(size))
+            optimizer_step(group, optimizer, stage.losses(batch, rng, optimizer)["loss"])
             found[stage.name] = torch.cat([p.grad.flatten() for p in stage.parameters.values() if p.grad is not None])
             return [{"stage": stage.name, "epoch": 0, "kept": True}]
 
-    train(OneStep(team))
+    train(OneStep(group))
     return found
 
 

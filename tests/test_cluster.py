@@ -22,8 +22,8 @@ from servers import BIN, answers, free_port, kill_tree, serving, wait_for
 from world import CHECKPOINTS, VAECLIP, assert_same_rows, cli, table
 
 import vaeclip
-from vaeclip.jobs.cluster import connect
-from vaeclip.store.parts import Store
+from vaeclip.runtime.session import connect
+from vaeclip.store.reader import Store
 
 CLUSTER_YAML = Path(__file__).parents[1] / "cluster.yaml"
 SECRET = "v3ry-s3cret"
@@ -171,23 +171,29 @@ def test_a_job_submitted_to_two_nodes_reads_and_writes_s3(site, tmp_path, corpus
 
 
 LATE_NODE = """
-import time, vaeclip
-from vaeclip.jobs import cluster
+import os, time, vaeclip
+from vaeclip.runtime import session
+from vaeclip.runtime.placement import place_on_ray
+from vaeclip.runtime.pools import Pool
+from vaeclip.runtime.pools import map_tasks
+from vaeclip.runtime.settings import RuntimeSettings
 def work(task):
     time.sleep(0.2)
-    return cluster.this_node()
+    return session.this_node()
+def placed(out):
+    return place_on_ray(RuntimeSettings(), out=out, inputs=[])
 try:
-    list(cluster.map_tasks([0], cluster.Pool(lambda: work), on=cluster.connect("/proc/self/cwd/out")))
+    list(map_tasks([0], Pool(lambda: work), placement=placed("/proc/self/cwd/out")))
 except vaeclip.VaeclipError as error:
     print(error, flush=True)
-shared, nodes = cluster.connect(), []
-for node in cluster.map_tasks(range(600), cluster.Pool(lambda: work), on=shared):
+placement, nodes = placed(os.getcwd()), []
+for node in map_tasks(range(600), Pool(lambda: work), placement=placement):
     if node not in nodes:
         nodes.append(node)
         print("working", flush=True)
     if len(nodes) == 2:
         break
-print(list(cluster.map_tasks([0], cluster.Pool(lambda: work, cpus=0, gpus=1), on=shared)) == nodes[1:])
+print(list(map_tasks([0], Pool(lambda: work, cpus=0, gpus=1), placement=placement)) == nodes[1:])
 """
 
 
@@ -242,7 +248,11 @@ from vaeclip.jobs import embed
 def on_cpu(name, weights, precision, device, threads, build=embed._encoder):
     assert device == "cuda" and len(ray.get_gpu_ids()) == 1
     encode = build(name, weights, precision, "cpu", threads)
-    return lambda shard: encode(shard) | {"decoded_elsewhere": hasattr(shard, "contents")}
+    def encode_decoded(shard):
+        if not hasattr(shard, "decoded"):
+            raise vaeclip.VaeclipError("The shard was not decoded by another pool.")
+        return encode(shard)
+    return encode_decoded
 embed._encoder = on_cpu
 vaeclip.embed(sys.argv[1], sys.argv[2], encoder=sys.argv[3], shard_size=128)
 """
@@ -289,13 +299,12 @@ def test_the_autoscaler_starts_a_gpu_group_from_zero(site, tmp_path, corpus, sto
             wait_for(lambda: job.poll() is not None, head)
     assert job.returncode == 0, (tmp_path / "log").read_text()
     assert_same_rows(tmp_path / "store", store)
-    assert all(part["decoded_elsewhere"] for part in Store(tmp_path / "store").manifest["parts"])
 
 
 def test_an_address_where_no_head_listens_is_refused(monkeypatch):
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # stay on loopback
-    monkeypatch.setattr("vaeclip.jobs.cluster._HEAD_SECONDS", 0.1)
+    monkeypatch.setattr("vaeclip.runtime.session._HEAD_SECONDS", 0.1)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         monkeypatch.setenv("RAY_ADDRESS", address := f"127.0.0.1:{silent.getsockname()[1]}")

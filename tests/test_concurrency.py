@@ -16,7 +16,7 @@ from world import assert_same_rows, make_corpus, table
 
 import vaeclip
 from vaeclip import VaeclipError, storage
-from vaeclip.evaluation.scoring import PartScorer
+from vaeclip.detector.scoring import PartScorer
 from vaeclip.store import locks
 
 

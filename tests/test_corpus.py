@@ -21,9 +21,9 @@ from vaeclip.corpus.finder import ImageFinder, TableImages
 from vaeclip.corpus.images import fetch, image_names
 from vaeclip.corpus.labels import class_name, order_classes
 from vaeclip.corpus.posts import read_posts
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.corpus.sources import find_sources
 from vaeclip.errors import redact
-from vaeclip.settings import CorpusSettings
 
 HEADER = ["id", "text", "image", "label"]
 ROWS = [

@@ -103,7 +103,7 @@ def test_the_real_encoder_meets_the_fidelity_bar():
     for found, exact in zip(ours, wanted):
         cosines = (found * exact).sum(1)
         assert cosines.mean() >= 0.998 and cosines.min() >= 0.99
-    encode.known.clear()
+    encode.cache.clear()
     for found, alone in zip(ours, embedded(encode, contents[4:5], texts[4:5])):
         np.testing.assert_allclose(found[4], alone[0], atol=1e-4, err_msg="a post's embedding depends on its batch")
 

@@ -1,3 +1,4 @@
+import dataclasses
 import signal
 import subprocess
 
@@ -11,9 +12,10 @@ from world import CHECKPOINTS, VAECLIP, make_encoder, make_pairs, table
 import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.features.checkpoint import FAMILIES, find_checkpoint
-from vaeclip.settings import FinetuneSettings
-from vaeclip.training.finetuning import Finetuning, Preparer
-from vaeclip.training.loop import Loop
+from vaeclip.jobs.settings import FinetuneSettings
+from vaeclip.training.checkpoints import Checkpoints
+from vaeclip.training.finetuning import finetune_encoder
+from vaeclip.training.prepared import ChunkWriter, PreparedPairs
 from vaeclip.training.process_group import ProcessGroup
 from vaeclip.training.selection import select
 
@@ -23,23 +25,30 @@ def pairs(tmp_path_factory):
     return make_pairs(tmp_path_factory.mktemp("pairs"), 600, shuffled=0.25)
 
 
-def prepared(pairs, encoder, folder, **settings):
-    settings = FinetuneSettings.of({"precision": "fp32", "matcher_batch_size": 15} | settings)
+def prepare(pairs, encoder, folder, layers):
     store = vaeclip.embed(pairs, folder / "store", encoder=encoder, precision="fp32")
-    job = Finetuning.plan(
-        select(store, settings, True)[0], settings, find_checkpoint(encoder), str(pairs.parent), str(folder)
-    )
-    list(map(Preparer(job, "cpu", 1), job.chunks()))
-    return job
+    selection = select(store, FinetuneSettings(), pairs_only=True).selection
+    return PreparedPairs.plan(selection, find_checkpoint(encoder), layers, root=str(pairs.parent), folder=str(folder))
 
 
-def gradient(job, team):
-    return first_gradients(lambda loop: job.train(f"{job.scratch}/saved", loop), team)["matcher"]
+def written(prepared, **settings):
+    list(map(ChunkWriter(prepared, "cpu", 1), prepared.chunks()))
+    return prepared, FinetuneSettings.of({"matcher_batch_size": 15} | settings)
+
+
+def gradient(job, group):
+    prepared, settings = job
+
+    def train(loop):
+        finetune_encoder(prepared, f"{prepared.folder}/saved", loop, settings=settings, seed=0, precision="fp32")
+
+    return first_gradients(train, group)["matcher"]
 
 
 def test_two_workers_give_the_gradients_of_one_in_every_layer(tmp_path, pairs, encoder):
-    job = prepared(pairs, encoder, tmp_path, layers="all", preset="robust-matching", gmm_threshold=0.5)
-    assert "test" not in set(table(job.pairs.store.url)["split"][job.pairs.rows])
+    prepared = prepare(pairs, encoder, tmp_path, "all")
+    assert "test" not in set(table(prepared.pairs.store.url)["split"][prepared.pairs.rows])
+    job = written(prepared, preset="robust-matching", gmm_threshold=0.5)
     one = gradient(job, ProcessGroup())
     assert len(one) > 40_000 and one.abs().max() > 0.01
     torch.testing.assert_close(on_two_workers(gradient, job, tmp_path), one, rtol=1e-3, atol=1e-4)
@@ -47,15 +56,10 @@ def test_two_workers_give_the_gradients_of_one_in_every_layer(tmp_path, pairs, e
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_frozen_blocks_computed_once_give_the_same_gradients(tmp_path, family):
-    job = prepared(
-        make_pairs(tmp_path / "pairs", 40), make_encoder(tmp_path / "encoder", family), tmp_path, pair_weights="none"
-    )
-    afresh = Finetuning(**vars(job) | {"frozen_once": False})
-    list(map(Preparer(afresh, "cpu", 1), afresh.chunks()))
-    assert (
-        job.frozen_once
-        and torch.cosine_similarity(gradient(job, ProcessGroup()), gradient(afresh, ProcessGroup()), dim=0) > 0.999
-    )
+    once = prepare(make_pairs(tmp_path / "pairs", 40), make_encoder(tmp_path / "encoder", family), tmp_path, 1)
+    afresh = dataclasses.replace(once, holds_hidden=False)
+    gradients = [gradient(written(prepared, pair_weights="none"), ProcessGroup()) for prepared in (once, afresh)]
+    assert once.holds_hidden and torch.cosine_similarity(*gradients, dim=0) > 0.999
 
 
 def test_a_killed_run_resumes_and_retrieval_improves_despite_noise(tmp_path, pairs, corpus, model):
@@ -79,10 +83,10 @@ def test_a_killed_run_resumes_and_retrieval_improves_despite_noise(tmp_path, pai
     with pytest.raises(VaeclipError, match="unfinished"):
         find_checkpoint(str(out))
     (checkpoint,) = out.glob(f"{CHECKPOINTS}/*/*.safetensors")
-    loop = Loop(scratch=str(checkpoint.parent))
-    progress, tensors = loop.load(checkpoint.stem)
-    progress["history"][0]["marked"] = 1  # survives only if the run continues from this file
-    loop.save(checkpoint.stem, progress, {"": tensors})
+    checkpoints = Checkpoints(str(checkpoint.parent))
+    state = checkpoints.load(checkpoint.stem)
+    state.progress["history"][0]["marked"] = 1  # survives only if the run continues from this file
+    checkpoints.save(checkpoint.stem, state)
 
     history = vaeclip.finetune(
         pairs,

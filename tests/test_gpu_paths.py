@@ -34,6 +34,6 @@ def test_the_gpu_paths_agree_with_the_cpu_on_a_pretended_device(tmp_path, corpus
         ours, wanted = (np.stack(table(folder)[column]).astype(float) for folder in (tmp_path / "store", store))
         assert (ours * wanted).sum(1).min() > 0.99
     for name in PRESETS:
-        wanted = vaeclip.train(store, tmp_path / f"cpu-{name}", preset=name, **QUICK).card["validation"]
-        assert vaeclip.Detector.load(tmp_path / name).card["validation"] == pytest.approx(wanted, abs=0.01)
+        wanted = vaeclip.train(store, tmp_path / f"cpu-{name}", preset=name, **QUICK).card.validation
+        assert vaeclip.Detector.load(tmp_path / name).card.validation == pytest.approx(wanted, abs=0.01)
     assert all((tmp_path / f"layers-{n}/model.safetensors").exists() for n in (1, "all"))

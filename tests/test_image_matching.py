@@ -1,6 +1,5 @@
 """No post gets another post's picture, or one from outside its corpus."""
 
-import json
 import re
 import shutil
 
@@ -159,7 +158,7 @@ def test_image_roots_may_be_several_and_remote_and_serve_relative_paths(tmp_path
 
 def test_a_report_shows_only_pictures_that_were_embedded_and_allowed(tmp_path, encoder):
     from vaeclip.evaluation.pages import example_posts
-    from vaeclip.store.parts import Store
+    from vaeclip.store.reader import Store
 
     outside = make_corpus(tmp_path / "outside", 1, seed=1).parent / "images/0.png"
     corpus = make_corpus(tmp_path / "corpus", 3, edit=lambda n, post: post | {"image": outside} if n == 2 else post)
@@ -170,8 +169,7 @@ def test_a_report_shows_only_pictures_that_were_embedded_and_allowed(tmp_path, e
         return [bool(post["thumbnail"]) for post in example_posts(Store(store.url), np.arange(3))]
 
     assert shown() == [True, False, True]
-    del store.manifest["image_roots"]  # as in a store from a release that read any path
-    put(tmp_path / "store/_manifest.json", json.dumps(store.manifest))
+    store.manifest.model_copy(update={"image_roots": None}).save(store.url)  # as from a release that read any path
     assert shown() == [True, False, False]
 
 

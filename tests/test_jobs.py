@@ -15,7 +15,7 @@ from world import QUICK, cli, make_corpus, table, write_csv
 import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.cli import build_parser
-from vaeclip.settings import TrainSettings
+from vaeclip.jobs.settings import TrainSettings
 
 SCORES = [
     "p_real",
@@ -31,9 +31,10 @@ SCORES = [
 
 def test_every_way_of_scoring_agrees(tmp_path, corpus, store, model, home):
     client = mlflow.MlflowClient(f"sqlite:///{home}/mlflow.db")
-    (run,) = client.search_runs(
+    run, *_ = client.search_runs(
         [client.get_experiment_by_name("vaeclip").experiment_id],
         f"params.model = '{model}' and attributes.run_name = 'train' and attributes.status = 'FINISHED'",
+        order_by=["attributes.start_time"],
     )
     assert (
         run.data.params["kl_weight"] == "0.01" and len(client.get_metric_history(run.info.run_id, "style.fold0.kl")) > 3
@@ -166,7 +167,7 @@ def test_splits_by_column_and_time_on_a_text_only_corpus(tmp_path, encoder, caps
 def test_presets_and_a_custom_fusion_train_save_and_load(tmp_path, store, settings):
     vaeclip.train(store, tmp_path / "model", **QUICK | settings | {"epochs": 12})
     assert vaeclip.evaluate(store, tmp_path / "model", tmp_path / "out")["auc"] > 0.6
-    fusion = vaeclip.Detector.load(tmp_path / "model").ensemble.networks[0].fusion
+    fusion = vaeclip.Detector.load(tmp_path / "model").model.network().fusion
     assert type(fusion).__name__ == ("GatedFusion" if "fusion" in settings else "AttentionFusion")
 
 
@@ -226,6 +227,19 @@ def test_flags_win_over_the_config_file_and_that_over_the_preset(tmp_path):
         TrainSettings.of({"kl_wieght": 1})
 
 
+def test_help_groups_its_flags_and_loads_nothing_heavy():
+    program = """
+import contextlib, sys, vaeclip.cli
+with contextlib.suppress(SystemExit):
+    vaeclip.cli.main()
+print({"torch", "ray", "mlflow", "numpy", "pyarrow"} & set(sys.modules))
+"""
+    said = subprocess.check_output([sys.executable, "-c", program, "run", "--help"], text=True)
+    flags = {group.partition(":")[0]: re.findall(r"(?m)^  (--[\w-]+)", group) for group in said.split("\n\n")}
+    assert "--kl-weight" in flags["style VAE (stage one)"] and max(map(len, flags.values())) <= 12
+    assert said.endswith("set()\n")
+
+
 def test_mistakes_are_reported_before_anything_heavy_loads(tmp_path, corpus):
     program = """
 import sys, vaeclip.cli
@@ -254,7 +268,7 @@ def test_the_library_works_without_ray_and_mlflow(model):
     program = """
 import sys
 sys.modules.update(ray=None, mlflow=None)
-import vaeclip.training.saving
+import vaeclip.detector.fitting, vaeclip.evaluation.detection, vaeclip.review.audit
 print(vaeclip.Detector.load(sys.argv[1]).predict(["red"])["status"][0])
 """
     assert subprocess.run([sys.executable, "-c", program, model], capture_output=True, text=True).stdout == "no_image\n"

@@ -12,9 +12,9 @@ from world import QUICK, make_corpus, put, table, write_csv
 import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.corpus.labels import class_name, order_classes
-from vaeclip.settings import LabelSettings
+from vaeclip.corpus.settings import LabelSettings
 from vaeclip.store.labelled import find_labelled
-from vaeclip.store.parts import Store
+from vaeclip.store.reader import Store
 
 
 def labels_by_row(store, labels, **settings):

@@ -14,7 +14,8 @@ from servers import wait_for
 from world import CHECKPOINTS, VAECLIP, assert_same_rows, cli, table
 
 import vaeclip
-from vaeclip.store.outputs import Output
+from vaeclip.manifest import ModelManifest, ScoresManifest, StoreManifest
+from vaeclip.store.outputs import open_output
 
 # A network of its own, with an interface that is not loopback and leads nowhere: connections are blocked and recorded.
 ISOLATED = """
@@ -24,7 +25,7 @@ exec strace -f -qq --seccomp-bpf -e trace=bind,listen,connect,sendto -e signal=n
 """
 
 
-def test_a_local_run_is_calm_listens_on_loopback_and_contacts_nobody(tmp_path, corpus, encoder, store, model):
+def test_a_local_run_is_quiet_listens_on_loopback_and_contacts_nobody(tmp_path, corpus, encoder, store, model):
     able = (
         all(map(shutil.which, ("unshare", "strace", "ip")))
         and subprocess.run(["unshare", "-rn", "true"]).returncode == 0
@@ -97,7 +98,7 @@ def test_a_stopped_command_fails_and_continues_with_another_worker_count(
         process.send_signal(how)
     assert process.returncode == (130 if how == signal.SIGINT else -9)
     with pytest.raises(vaeclip.VaeclipError, match="unfinished"):
-        Output.open(str(out), {"embed": "store", "score": "scores", "train": "model"}[command])
+        open_output(str(out), {"embed": StoreManifest, "score": ScoresManifest, "train": ModelManifest}[command])
     kept = {path: path.stat().st_mtime_ns for path in sorted(out.glob("**/part-*"))[:2]}
 
     for folder in (out, tmp_path / "undisturbed"):
@@ -105,7 +106,7 @@ def test_a_stopped_command_fails_and_continues_with_another_worker_count(
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     if command == "train":
         resumed, whole = (vaeclip.Detector.load(folder).card for folder in (out, tmp_path / "undisturbed"))
-        assert resumed["validation"] == pytest.approx(whole["validation"], abs=1e-3)
+        assert resumed.validation == pytest.approx(whole.validation, abs=1e-3)
     else:
         assert_same_rows(out, tmp_path / "undisturbed")
 
@@ -113,7 +114,7 @@ def test_a_stopped_command_fails_and_continues_with_another_worker_count(
 def test_ctrl_c_ends_a_command_even_if_a_library_swallows_it():
     program = """
 import os, signal, time
-from vaeclip.runtime.console import capture_logs
+from vaeclip.runtime.capture import capture_logs
 with capture_logs("test"):
     try:
         os.kill(os.getpid(), signal.SIGINT)

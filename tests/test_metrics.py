@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
+from vaeclip.detector.thresholds import threshold_table
 from vaeclip.evaluation import metrics
-from vaeclip.evaluation.retrieval import recalls, retrieval_ranks
-from vaeclip.review.queue import spreadsheet
+from vaeclip.papers.retrieval import recalls, retrieval_ranks
+from vaeclip.review.spreadsheet import spreadsheet
 
 
 @given(st.integers(0, 999), st.sampled_from([2, 3]))
@@ -44,7 +45,7 @@ def test_the_threshold_table_and_the_calibration_error():
         np.array([1, 1, 1, 1, 0, 0, 0, 0], bool),
         np.array([0.95, 0.95, 0.95, 0.05, 0.95, 0.05, 0.05, 0.05]),
     )
-    row = metrics.threshold_table(suspect, suspicion, np.ones(8), 0.5)[2]
+    row = threshold_table(suspect, suspicion, np.ones(8), 0.5)[2]
     assert [row[name] for name in ("threshold", "precision", "recall", "false_positive_rate", "share_flagged")] == [
         0.5,
         0.75,
@@ -59,9 +60,10 @@ def test_the_threshold_table_and_the_calibration_error():
 def test_retrieval_with_several_captions_an_image():
     images = torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]])
     texts = torch.tensor([[1.0, 0], [0.1, 0.9], [0.2, 0.8], [0.3, 0.7]])
-    found = recalls(retrieval_ranks(images, texts, np.array([0, 0, 1, 1]), np.arange(4)))
+    ids = {"image": np.array([0, 0, 1, 1]), "text": np.arange(4)}
+    found = recalls(retrieval_ranks({"image": images, "text": texts}, ids))
     assert (found["image_to_text"]["r1"], found["text_to_image"]["r1"], found["image_to_text"]["r5"]) == (50, 75, 100)
-    tied = recalls(retrieval_ranks(images * 0, texts, np.array([0, 0, 1, 1]), np.arange(4)))
+    tied = recalls(retrieval_ranks({"image": images * 0, "text": texts}, ids))
     assert tied["text_to_image"]["r1"] == 0
 
 

@@ -26,6 +26,7 @@ import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.features import shards
 from vaeclip.features.backbone import Backbone
+from vaeclip.manifest import Part, PartsManifest
 from vaeclip.review import changes
 from vaeclip.store import staging
 from vaeclip.store.outputs import Output
@@ -253,6 +254,14 @@ def test_a_newer_format_is_refused(tmp_path, model):
         vaeclip.Detector.load(copy)
 
 
+@pytest.mark.parametrize(("name", "field"), [("_manifest.json", "encoder"), ("model.json", "classes")])
+def test_a_manifest_or_card_of_the_wrong_shape_is_named(tmp_path, released, name, field):
+    path = shutil.copytree(released / "vae-clip/model", tmp_path / "model") / name
+    path.write_text(json.dumps(json.loads(path.read_text()) | {field: 7}))
+    with pytest.raises(VaeclipError, match=f"{name} is .*damaged .{field}"):
+        vaeclip.Detector.load(path.parent)
+
+
 def test_rescoring_needs_no_encoder_and_says_what_changed(tmp_path, store, model, monkeypatch):
     monkeypatch.delattr(Backbone, "__init__")
     vaeclip.score(store, model, tmp_path / "old")
@@ -276,7 +285,9 @@ def test_verdicts_are_matched_by_id_and_then_by_order(tmp_path_factory, old, new
             part = pd.DataFrame(rows[start : start + 4], columns=["id", "prediction"], dtype="string[python]")
             write_part(f"{folder}/{start}", pa.table(part).cast(pa.schema(dict.fromkeys(part, pa.string()))))
             names[str(start)] = len(part)
-        return Output(str(folder), {"parts": [{"name": name, "rows": n} for name, n in names.items()]})
+        return Output(
+            str(folder), PartsManifest(kind="scores", parts=[Part(name=name, rows=n) for name, n in names.items()])
+        )
 
     moves = Counter(
         (name, *move)

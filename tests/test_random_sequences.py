@@ -92,7 +92,7 @@ def assert_reads_whole(out, world):
         return
     assert all(storage.file_checksum(f"{out}/{name}") == checksum for name, checksum in manifest["files"].items())
     if manifest["kind"] == "model":
-        assert vaeclip.Detector.load(out).card["seed"] == manifest["job"]["seed"]
+        assert vaeclip.Detector.load(out).card.seed == manifest["job"]["seed"]
     elif manifest["kind"] == "audit":
         assert any(list(table(out / "pairs")["id"]) == list(table(each)["id"]) for each in world[0].glob("store-*"))
     else:

@@ -11,7 +11,7 @@ from world import QUICK, assert_same_rows, make_corpus, make_tar, snapshot, tabl
 import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.features import shards
-from vaeclip.training.loop import Loop
+from vaeclip.training.checkpoints import Checkpoints, SavedState
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def test_a_corpus_or_store_that_has_only_moved_is_not_encoded_again(tmp_path, ar
     encoded.clear()
     moved = shutil.copytree(archive, tmp_path / "moved", copy_function=shutil.copy)  # with new modification times
     shutil.rmtree(archive)
-    assert vaeclip.embed(moved, store, encoder=encoder).manifest["root"] == str(moved)
+    assert vaeclip.embed(moved, store, encoder=encoder).manifest.root == str(moved)
     vaeclip.score(moved, model, direct)
     assert not encoded
     assert_same_rows(direct, scores)
@@ -151,8 +151,10 @@ def test_a_damaged_model_file_is_named_and_repaired(tmp_path, store, other_model
 
 
 def test_a_damaged_checkpoint_is_not_continued_from(tmp_path):
-    loop = Loop(scratch=str(tmp_path))
-    loop.save("stage", {"epoch": 3}, {"best/": {"weights": torch.ones(10_000), "step": torch.tensor(1.0)}})
-    assert loop.load("stage")[0] == {"epoch": 3}
+    checkpoints = Checkpoints(str(tmp_path))
+    checkpoints.save(
+        "stage", SavedState({"epoch": 3}, {"best": {"weights": torch.ones(10_000), "step": torch.tensor(1.0)}})
+    )
+    assert checkpoints.load("stage").progress == {"epoch": 3}
     zero_the_middle(tmp_path / "stage.safetensors")
-    assert loop.load("stage") is None
+    assert checkpoints.load("stage") is None

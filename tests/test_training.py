@@ -9,13 +9,15 @@ from torch.nn.functional import normalize
 from world import make_corpus, make_pairs, table
 
 import vaeclip
-from vaeclip.model.matcher import Matcher
-from vaeclip.settings import MatcherSettings, TrainSettings
-from vaeclip.store.parts import Store
+from vaeclip.detector.fitting import fit_detector
+from vaeclip.detector.settings import VerdictSettings
+from vaeclip.jobs.settings import TrainSettings
+from vaeclip.papers.matcher import Matcher
+from vaeclip.papers.settings import MatcherSettings
+from vaeclip.store.reader import Store
 from vaeclip.training import loop as loops
-from vaeclip.training import posts as posts_module
-from vaeclip.training.data import Posts
-from vaeclip.training.detector import fit_detector
+from vaeclip.training.checkpoints import Checkpoints
+from vaeclip.training.data import TrainingData
 from vaeclip.training.loop import Loop
 from vaeclip.training.matching import Matching
 from vaeclip.training.process_group import ProcessGroup
@@ -26,15 +28,16 @@ QUICK = {"folds": 1, "epochs": 3, "style_epochs": 2, "matcher_epochs": 2}
 
 @pytest.fixture(scope="module")
 def posts(store):
-    return Posts.load(select(Store(store), TrainSettings())[0])
+    return TrainingData.load(select(Store(store), TrainSettings()).selection)
 
 
 def probabilities(posts, loop=None, seed=0, **settings):
-    ensemble = fit_detector(posts, TrainSettings.of(QUICK | settings), seed, loop or Loop()).ensemble
-    return ensemble(*posts.embeddings(posts.sample), posts.raw_texts).probabilities
+    model = fit_detector(posts, TrainSettings.of(QUICK | settings), seed, loop or Loop()).model
+    scores = model.score(posts.sample_batch(np.arange(len(posts.sample))), VerdictSettings())
+    return torch.tensor(scores["p_fake"].to_pylist())
 
 
-def detector_stages(posts, team):
+def detector_stages(posts, group):
     found = {}
     robust = {"key_library": True, "pair_weights": "look-ahead", "matcher_batch_size": 33, "batch_size": 33}
     for name, settings in {
@@ -43,7 +46,7 @@ def detector_stages(posts, team):
         "tiny batch": {"batch_size": 1, "style": "conv", "matcher": False},
     }.items():
         settings = TrainSettings.of(QUICK | settings)
-        found[name] = first_gradients(lambda loop, settings=settings: fit_detector(posts, settings, 0, loop), team)
+        found[name] = first_gradients(lambda loop, settings=settings: fit_detector(posts, settings, 0, loop), group)
     return found
 
 
@@ -62,14 +65,15 @@ def test_a_seed_reproduces_the_result(posts):
 @pytest.mark.parametrize("change", [{"gmm_threshold": 0.97}, {"kl_weight": 5}])
 def test_both_searched_settings_act_on_the_default_model(posts, change):
     # Captions that half match, as real ones do. A threshold has nothing to decide where every pair is certain.
-    share = np.linspace(0, 1, len(posts.texts))[:, None]
-    vague = normalize(torch.from_numpy(posts.texts + share * np.roll(posts.texts, 2, 0))).half().numpy()
-    posts = dataclasses.replace(posts, texts=vague)
+    texts = posts.embeddings["text"]
+    share = np.linspace(0, 1, len(texts))[:, None]
+    vague = normalize(torch.from_numpy(texts + share * np.roll(texts, 2, 0))).half().numpy()
+    posts = dataclasses.replace(posts, embeddings=posts.embeddings | {"text": vague})
     defaults = {name: TrainSettings.model_fields[name].default for name in QUICK}
     assert (probabilities(posts, **defaults) - probabilities(posts, **defaults | change)).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("saves", [3, 9, 20])
+@pytest.mark.parametrize("saves", [3, 7, 13, 24])
 def test_an_interrupted_training_continues_to_the_same_weights(posts, tmp_path, monkeypatch, saves):
     monkeypatch.setattr(loops, "CHECKPOINT_SECONDS", -1)
     monkeypatch.setattr(loops.time, "monotonic", lambda: 0)
@@ -78,31 +82,33 @@ def test_an_interrupted_training_continues_to_the_same_weights(posts, tmp_path, 
     monkeypatch.setattr(Loop, "_step", lambda *given: steps.append(1) or step(*given))
     wanted, whole = probabilities(posts, **settings), len(steps)
 
-    class Interrupted(Loop):
-        left = saves
+    saved = []
 
-        def save(self, *given):
-            super().save(*given)
-            self.left -= 1
-            if not self.left:
-                raise KeyboardInterrupt
+    def interrupt(url):
+        saved.append(url)
+        if len(saved) == saves:
+            raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        probabilities(posts, Interrupted(scratch=str(tmp_path)), **settings)
-    assert torch.equal(probabilities(posts, Loop(scratch=str(tmp_path)), **settings), wanted)
+        probabilities(posts, Loop(checkpoints=Checkpoints(str(tmp_path), on_save=interrupt)), **settings)
+    assert torch.equal(probabilities(posts, Loop(checkpoints=Checkpoints(str(tmp_path))), **settings), wanted)
     assert len(steps) == 2 * whole
 
 
 def test_training_stops_early_and_keeps_the_best_epoch(posts):
-    history = fit_detector(posts, TrainSettings.of(QUICK | {"epochs": 200, "learning_rate": 0.03}), 0, Loop()).history
+    history = fit_detector(
+        posts, TrainSettings.of(QUICK | {"epochs": 200, "learning_rate": 0.03}), 0, Loop()
+    ).card.history
     epochs = [record for record in history if record["stage"] == "classifier"]
     assert len(epochs) < 200 and epochs[-4]["kept"] and epochs[-4]["validation"] == min(r["validation"] for r in epochs)
 
 
-def test_a_store_too_large_for_memory_is_mapped_from_disk(store, posts, monkeypatch):
-    monkeypatch.setattr(posts_module, "IN_MEMORY_BYTES", 0)
-    mapped = Posts.load(select(Store(store), TrainSettings())[0])
-    assert isinstance(mapped.images, np.memmap) and torch.equal(probabilities(mapped), probabilities(posts))
+def test_a_store_too_large_for_memory_is_mapped_from_disk(posts, monkeypatch):
+    monkeypatch.setattr("vaeclip.training.data.IN_MEMORY_BYTES", 0)
+    mapped = TrainingData.load(posts.selection)
+    assert isinstance(mapped.embeddings["image"], np.memmap) and torch.equal(
+        probabilities(mapped), probabilities(posts)
+    )
 
 
 def test_a_real_post_is_not_flagged_for_losing_its_image(tmp_path, encoder):
@@ -135,16 +141,15 @@ def matching(n=40, **settings):
     images = normalize(torch.randn(n, 16))
     texts, matcher = normalize(images + 0.1 * torch.randn(n, 16)), Matcher(16)
     rows = np.arange(n)
+    embeddings = {"image": images, "text": texts}
     task = Matching(
-        lambda r: matcher.image(images[r]),
-        lambda r: matcher.text(texts[r]),
-        rows,
-        rows,
-        rows,
-        rows,
-        5.0,
-        MatcherSettings(**settings),
-        ProcessGroup(),
+        encode=lambda modality, some: matcher.project(modality, embeddings[modality][some]),
+        ids={"image": rows, "text": rows},
+        train=rows,
+        val=rows,
+        scale=5.0,
+        settings=MatcherSettings(**settings),
+        group=ProcessGroup(),
     )
     return task, torch.optim.Adam(matcher.parameters(), 0.01), images @ texts.T * 5
 
@@ -173,8 +178,8 @@ def test_weights_apply_to_each_pair_before_averaging_and_the_library_has_a_gradi
 def test_the_twin_leaves_the_model_and_its_optimiser_as_they_were():
     task, optimizer, _ = matching(pair_weights="look-ahead")
     optimizer.param_groups[0]["lr"] = 0.1  # long enough a step to harm some key pairs
-    batch = task.plan(torch.Generator().manual_seed(0))
-    loops.descend(ProcessGroup(), optimizer, task.losses(batch, None, optimizer)["loss"])
+    batch = task.plan_epoch(torch.Generator().manual_seed(0))
+    loops.optimizer_step(ProcessGroup(), optimizer, task.losses(batch, None, optimizer)["loss"])
     before = copy.deepcopy((optimizer.param_groups[0]["params"], optimizer.state_dict()["state"]))
     weights = task.look_ahead(batch, optimizer)
     torch.testing.assert_close(
@@ -184,8 +189,8 @@ def test_the_twin_leaves_the_model_and_its_optimiser_as_they_were():
 
 
 def test_known_fakes_stay_out_of_the_matcher(posts, monkeypatch):
-    plans, plan = [], Matching.plan
-    monkeypatch.setattr(Matching, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
+    plans, plan = [], Matching.plan_epoch
+    monkeypatch.setattr(Matching, "plan_epoch", lambda *given: plans.append(plan(*given)) or plans[-1])
     probabilities(posts, key_library=True)
     used = torch.cat([each[name] for each in plans for name in ("pairs", "by_image", "by_text")])
     assert len(used) and not posts.selection.labels[used[used >= 0]].any()
@@ -218,7 +223,7 @@ def test_an_empty_clean_set_gives_a_result_and_a_message(noisy_pairs, tmp_path, 
     monkeypatch.setattr(Matching, "clean_probability", lambda self, rows, *_: np.zeros(len(rows), np.float32))
     detector = vaeclip.train(noisy_pairs, tmp_path, preset=preset, matcher_epochs=1)
     assert "clean set and the key library were empty" in capsys.readouterr().out
-    assert all(values.isfinite().all() for values in detector.ensemble.state_dict().values())
+    assert all(values.isfinite().all() for values in detector.model.state_dict().values())
 
 
 def test_audit_finds_the_shuffled_pairs(noisy_pairs, tmp_path):

@@ -10,7 +10,7 @@ from world import CHECKPOINTS, VAECLIP, make_pairs, put
 
 import vaeclip
 from vaeclip import VaeclipError
-from vaeclip.jobs.search import Proposer
+from vaeclip.runtime.search import WarmOptuna
 from vaeclip.store.writer import Writer
 
 QUICK = {"folds": 3, "epochs": 3, "style_epochs": 3, "matcher_epochs": 2}
@@ -27,8 +27,8 @@ def test_a_killed_sweep_keeps_its_trials_and_saves_the_winner(tmp_path, store, h
     assert sweep["defaults"]["settings"] == {"gmm_threshold": 0.5, "kl_weight": 0.01}
     assert len({trial["objective"] for trial in sweep["trials"]}) > 10 and "seed noise" in capsys.readouterr().out
     card = vaeclip.Detector.load(tmp_path).card
-    assert card["settings"].items() >= sweep["best"]["settings"].items()
-    assert card["validation"]["log_loss"] == pytest.approx(sweep["best"]["objective"], abs=1e-3)
+    assert card.settings.model_dump().items() >= sweep["best"]["settings"].items()
+    assert card.validation["log_loss"] == pytest.approx(sweep["best"]["objective"], abs=1e-3)
     assert (
         (tmp_path / "sweep.png").exists()
         and (tmp_path / "test/metrics.json").exists()
@@ -51,9 +51,9 @@ def test_a_killed_sweep_keeps_its_trials_and_saves_the_winner(tmp_path, store, h
 def test_a_grid_shares_its_stages_and_stops_poor_trials(tmp_path, store, monkeypatch):
     stages, publish = [], Writer.publish
 
-    def count_stages_and_publish(self, **fields):
+    def count_stages_and_publish(self, *given, **options):
         stages.extend(tmp_path.glob(f"{CHECKPOINTS}/*.safetensors"))
-        publish(self, **fields)
+        publish(self, *given, **options)
 
     monkeypatch.setattr(Writer, "publish", count_stages_and_publish)
     space = {
@@ -62,8 +62,9 @@ def test_a_grid_shares_its_stages_and_stops_poor_trials(tmp_path, store, monkeyp
     }
     sweep = vaeclip.tune(store, tmp_path, space, **QUICK)
     assert len(sweep["trials"]) == 9 + 2 and any(trial["stopped_early"] for trial in sweep["trials"])
-    # Each of three seeds has one set of linear paths, and a matcher and a style VAE a fold. Only classifiers multiply.
-    assert 3 * 7 < len(stages) <= 3 * 7 + 11 * 3
+    # Each of three seeds has five quick sources, and a matcher and a style VAE a fold. Only classifiers multiply.
+    shared = 3 * (5 + 2 * 3)
+    assert shared < len(stages) <= shared + 11 * 3
 
 
 def test_large_trials_get_their_own_train_workers(tmp_path, encoder):
@@ -81,7 +82,7 @@ def test_the_searcher_never_takes_a_stopped_trial_for_a_good_one():
     finished = [
         {"settings": {"dropout": x}, "seed": 0, "objective": y, "stopped_early": stopped} for x, y, stopped in results
     ]
-    study = Proposer({"dropout": tune.uniform(0, 0.5)}, [], finished, 0).optuna._ot_study
+    study = WarmOptuna({"dropout": tune.uniform(0, 0.5)}, [], finished, 0)._ot_study
     assert [trial.value for trial in study.trials] == [0.5, 0.6, 0.6]
 
 

@@ -16,10 +16,10 @@ from world import QUICK, make_corpus, make_encoder, put, snapshot, tar, write_cs
 import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.corpus.posts import read_posts
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.corpus.sources import find_sources
 from vaeclip.features.decode import UnusableImage, decode
 from vaeclip.model.fusion import Fusion
-from vaeclip.settings import CorpusSettings
 
 HELPER = """
 import pathlib

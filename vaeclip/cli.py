@@ -2,74 +2,130 @@
 
 import argparse
 import typing
-from typing import NamedTuple
+from dataclasses import dataclass
+
+from pydantic.fields import FieldInfo
 
 import vaeclip
-from vaeclip import settings
+from vaeclip.jobs import settings
+from vaeclip.settings import Heading, Settings, flag_of
+from vaeclip.store.settings import OutputSettings
 
 
-class Command(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Command:
     summary: str
-    source: str | None
-    out: str
-    settings: type[settings.Settings]
+    settings: type[Settings]
+    reads: str | None = None  # what the help calls its input
+    writes: str = "DIR"
     takes_model: bool = False
 
 
 COMMANDS = {
-    "demo": Command("run the whole job on a small synthetic corpus", None, "DIR", settings.DemoSettings),
-    "run": Command("embed, train, evaluate and score a corpus", "CORPUS", "DIR", settings.RunSettings),
-    "embed": Command("encode a corpus's images and texts into a store", "CORPUS", "STORE", settings.EmbedSettings),
-    "train": Command("train a model on a store", "STORE", "MODEL", settings.TrainSettings),
+    "demo": Command(summary="run the whole job on a small synthetic corpus", settings=settings.DemoSettings),
+    "run": Command(summary="embed, train, evaluate and score a corpus", settings=settings.RunSettings, reads="CORPUS"),
+    "embed": Command(
+        summary="encode a corpus's images and texts into a store",
+        settings=settings.EmbedSettings,
+        reads="CORPUS",
+        writes="STORE",
+    ),
+    "train": Command(
+        summary="train a model on a store", settings=settings.TrainSettings, reads="STORE", writes="MODEL"
+    ),
     "tune": Command(
-        "search the GMM threshold and the KL weight, and save the best model", "STORE", "MODEL", settings.TuneSettings
+        summary="search the GMM threshold and the KL weight, and save the best model",
+        settings=settings.TuneSettings,
+        reads="STORE",
+        writes="MODEL",
     ),
     "evaluate": Command(
-        "measure a model beside baselines, and write a report", "STORE", "DIR", settings.EvaluateSettings, True
+        summary="measure a model beside baselines, and write a report",
+        settings=settings.EvaluateSettings,
+        reads="STORE",
+        takes_model=True,
     ),
-    "score": Command("score every post of a corpus or a store", "CORPUS|STORE", "SCORES", settings.ScoreSettings, True),
-    "audit": Command("find mismatched pairs and duplicates, without labels", "STORE", "DIR", settings.AuditSettings),
-    "finetune": Command("train the encoder itself on noisy pairs", "CORPUS", "ENCODER", settings.FinetuneSettings),
+    "score": Command(
+        summary="score every post of a corpus or a store",
+        settings=settings.ScoreSettings,
+        reads="CORPUS|STORE",
+        writes="SCORES",
+        takes_model=True,
+    ),
+    "audit": Command(
+        summary="find mismatched pairs and duplicates, without labels", settings=OutputSettings, reads="STORE"
+    ),
+    "finetune": Command(
+        summary="train the encoder itself on noisy pairs",
+        settings=settings.FinetuneSettings,
+        reads="CORPUS",
+        writes="ENCODER",
+    ),
 }
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="vaeclip", description="Find fake and mismatched image-text posts.")
     parser.add_argument("--version", action="version", version=vaeclip.__version__)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, command in COMMANDS.items():
-        flags = commands.add_parser(
+        subparser = subparsers.add_parser(
             name,
             help=command.summary,
             description=command.summary,
-            argument_default=argparse.SUPPRESS,
+            usage=_usage(command),
+            argument_default=argparse.SUPPRESS,  # a flag that is left out must not override --config or the preset
             allow_abbrev=False,
         )
-        if command.source:
-            flags.add_argument("source", metavar=command.source, help="a path or an fsspec URL")
-        if command.takes_model:
-            flags.add_argument("--model", required=True, help="A model folder, or an MLflow runs:/ or models:/ URI.")
-        flags.add_argument("--out", metavar=command.out, required=bool(command.source), help="The folder to write.")
-        flags.add_argument("--config", metavar="FILE", help="Settings in YAML or JSON. Flags win over it.")
-        for field_name, field in command.settings.model_fields.items():
-            flag = "--" + field_name.replace("_", "-")
-            text = (field.description or "").replace("%", "%%")
-            text += "" if field.default in (None, []) or field.default is False else f" Default: {field.default}."
-            if field.annotation is bool:
-                flags.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-            elif typing.get_origin(field.annotation) is typing.Literal:
-                flags.add_argument(flag, choices=typing.get_args(field.annotation), help=text)
-            else:
-                action = "append" if typing.get_origin(field.annotation) is list else "store"
-                flags.add_argument(flag, action=action, metavar=field_name.rpartition("_")[2].upper(), help=text)
+        _add_arguments(subparser, command)
     return parser
+
+
+def _usage(command: Command) -> str:
+    if not command.reads:
+        return "%(prog)s [options]"
+    model = " --model MODEL" if command.takes_model else ""
+    return f"%(prog)s {command.reads}{model} --out {command.writes} [options]"
+
+
+def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
+    groups = {heading: parser.add_argument_group(heading.value) for heading in Heading}  # empty ones are not shown
+    if command.reads:
+        parser.add_argument("source", metavar=command.reads, help="A path or an fsspec URL.")
+    if command.takes_model:
+        parser.add_argument("--model", required=True, help="A model folder, or an MLflow runs:/ or models:/ URI.")
+    parser.add_argument("--config", metavar="FILE", help="Settings in YAML or JSON. Flags win over it.")
+    groups[Heading.OUTPUT].add_argument(
+        "--out", metavar=command.writes, required=bool(command.reads), help="The folder to write."
+    )
+    for name, field in command.settings.model_fields.items():
+        group = groups[command.settings.heading_of(name)]
+        group.add_argument(flag_of(name), help=_help(field), **_flag_options(name, field))
+
+
+def _help(field: FieldInfo) -> str:
+    text = (field.description or "").replace("%", "%%")
+    has_default = field.default not in (None, [], "") and field.default is not False
+    return f"{text} Default: {field.default}." if has_default else text
+
+
+def _flag_options(name: str, field: FieldInfo) -> dict[str, typing.Any]:
+    """Values stay text here. The settings convert and check them."""
+    kind = typing.get_origin(field.annotation)
+    if field.annotation is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if kind is typing.Literal:
+        return {"choices": typing.get_args(field.annotation)}
+    last_word = name.rpartition("_")[2]
+    return {"action": "append" if kind is list else "store", "metavar": last_word.upper()}
 
 
 def main() -> None:
     given = vars(build_parser().parse_args())
-    name, source = given.pop("command"), given.pop("source", None)
+    name = given.pop("command")
+    inputs = [given.pop("source")] if "source" in given else []
 
-    from vaeclip.runtime import console
+    from vaeclip.runtime.capture import capture_logs
 
-    with console.capture_logs(name):
-        getattr(vaeclip, name)(*([] if source is None else [source]), **given)
+    with capture_logs(name):
+        getattr(vaeclip, name)(*inputs, **given)

@@ -1,58 +1,129 @@
 """An output folder's manifest says which job wrote it, whether that job finished, and which files are its own."""
 
 import json
-import posixpath
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import pydantic
 
 from vaeclip import storage
 from vaeclip.errors import VaeclipError
 
 MANIFEST = "_manifest.json"
-FORMAT_VERSION = 1
-WORK = "_vaeclip_work"  # the subfolder in which a job keeps its lock and all that it has not published yet
-# This file is not Parquet. While it stands among parts that are being replaced, a reader fails and does not get only
-# some of the posts.
-BEING_REPLACED = "part-being-replaced.parquet"
+# A model's weights have been named after its sources of evidence since version 2. See `detector.migrations`.
+MODEL_FORMAT_VERSION = 2
 
-Manifest = dict[str, Any]
 Files = dict[str, str | None]  # a file's name in the folder -> its checksum, if one has been recorded
 
-_OURS = re.compile(rb'{\s*"kind": "\w+",\s*"format_version"')
-_PART = re.compile(r"part-\w*_[0-9a-f]{8}-\d{10}-[0-9a-f]{20,}\.(parquet|embedded)")
-_SHARDED_WEIGHTS = re.compile(r"(pytorch_)?model(-\d{5}-of-\d{5}\.(safetensors|bin)|\.(safetensors|bin)\.index\.json)")
-_NUMBERED_FILES = {
-    "store": ("", _PART),
-    "scores": ("", _PART),
-    "audit": ("pairs/", _PART),
-    "encoder": ("", _SHARDED_WEIGHTS),
+_STARTS_LIKE_OURS = re.compile(rb'{\s*"kind": "\w+",\s*"format_version"')
+
+
+class Schema(pydantic.BaseModel):
+    """Something that an output keeps as JSON. It is checked when it is read."""
+
+    model_config = pydantic.ConfigDict(frozen=True, defer_build=True)
+
+
+class EncoderIdentity(Schema):
+    name: str  # a hub name, a folder or a URL
+    weights: str  # SHA-256 over the weight files
+    family: str
+    width: int
+
+
+class Part(Schema):
+    """One Parquet file of an output."""
+
+    name: str
+    rows: int
+
+
+class StorePart(Part):
+    status: dict[str, int]  # how many of its posts have each
+    labelled: int
+    precision: str = ""
+    node: str | None = None  # Ray's id of the machine that encoded it
+
+
+class DerivedPart(Part):
+    """A part that was computed from one part of a store, and has the same rows."""
+
+    source: str | None = None  # the checksum of the store's part
+
+
+class ScoresPart(DerivedPart):
+    status: dict[str, int]
+    predictions: dict[str, int]
+
+
+class Manifest(Schema):
+    """What every output's manifest has. An unfinished output has nothing more. The writer fills these in."""
+
+    kind: str
+    format_version: int = 1
+    job: dict[str, Any] = {}  # all that tells this job from another of its kind
+    complete: bool = False
+    files: Files | None = None  # releases before 0.3.0 kept no list
+    publishing: dict[str, Literal["move", "remove"]] | None = None  # the steps that remain, by file
+    sheets: dict[str, str] | None = None  # the checksums of spreadsheets for people, as they were written
+    versions: str | None = None  # in an object store, a digest of the files' ETags
+
+    def save(self, folder: str) -> None:
+        storage.write_json(f"{folder}/{MANIFEST}", self.model_dump(exclude_none=True))
+
+
+class PartsManifest(Manifest):
+    parts: Sequence[Part]
+
+
+class StoreManifest(PartsManifest):
+    kind: str = "store"
+    root: str  # the corpus's folder, which image references are relative to
+    image_roots: list[str] | None = None  # releases before 0.3.0 read images from anywhere
+    encoder: EncoderIdentity
+    precision: list[str]
+    preprocessing: dict[str, Any]
+    carried: list[str]  # the corpus's other columns
+    headers: dict[str, list[str]] = {}  # what the corpus calls its columns of ids and of labels
+    parts: list[StorePart]
+
+
+class ColumnGroupManifest(PartsManifest):
+    kind: str = "columns"
+    parts: list[DerivedPart]
+
+
+class ScoresManifest(PartsManifest):
+    kind: str = "scores"
+    parts: list[ScoresPart]
+
+
+class ModelManifest(Manifest):
+    kind: str = "model"
+    id: str  # a digest of the weights and the job
+    encoder: EncoderIdentity
+
+
+class EncoderManifest(Manifest):
+    kind: str = "encoder"
+    history: list[dict[str, Any]]  # each epoch's figures
+    started_from: EncoderIdentity
+
+
+def kind_of(schema: type[Manifest]) -> str:
+    return schema.model_fields["kind"].default
+
+
+def format_version_of(kind: str) -> int:
+    """The version that this release writes, and the newest that it reads."""
+    return MODEL_FORMAT_VERSION if kind == "model" else 1
+
+
+_SCHEMAS = {
+    kind_of(schema): schema
+    for schema in (StoreManifest, ColumnGroupManifest, ScoresManifest, ModelManifest, EncoderManifest)
 }
-TUNED_MODEL_TEST = [f"test/{name}" for name in (MANIFEST, "metrics.json", "report.html")]
-# The files of each kind of output, other than its parts. An encoder's depend on its checkpoint.
-FILES_OF_KIND = {
-    "store": ["_cues.json", "_sources.json"],
-    "scores": [],
-    "model": ["model.json", "weights.safetensors", "baselines.safetensors", "posts.parquet"],
-    "evaluation": ["metrics.json", "report.html"],
-    "audit": ["report.html"],
-    "encoder": [
-        "config.json",
-        "model.safetensors",
-        "pytorch_model.bin",
-        "preprocessor_config.json",
-        "processor_config.json",
-        "tokenizer.json",
-        "tokenizer.model",
-        "tokenizer_config.json",
-        "special_tokens_map.json",
-        "added_tokens.json",
-        "spiece.model",
-        "vocab.json",
-        "vocab.txt",
-        "merges.txt",
-    ],
-}
-SWEEP_FILES = ["sweep.json", "sweep.png", *TUNED_MODEL_TEST]
 
 
 def read_manifest(url: str) -> Manifest | None:
@@ -62,48 +133,48 @@ def read_manifest(url: str) -> Manifest | None:
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
     try:
-        manifest = json.loads(content)
+        fields = json.loads(content)
     except (ValueError, RecursionError) as error:
-        if not _OURS.match(content):
-            return None
-        raise VaeclipError(
-            f"{url}/{MANIFEST} is damaged ({error}), so nothing says which files there are vaeclip's. "
-            "Restore it from a copy, or write the output again into another folder."
-        ) from None
-    if not isinstance(manifest, dict) or not {"kind", "format_version"} <= manifest.keys():
+        if _STARTS_LIKE_OURS.match(content):
+            raise _damaged(url, error) from None
         return None
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise VaeclipError(f"{url} has format version {manifest['format_version']}. Upgrade vaeclip to open it.")
+    if not isinstance(fields, dict) or not {"kind", "format_version"} <= fields.keys():
+        return None
+    manifest = _parse(url, fields)
     _refuse_names_outside(url, manifest)
     return manifest
 
 
-def own_files(url: str, manifest: Manifest | None) -> Files:
-    """The files in the folder that its job wrote or was about to write. No others may ever be deleted or replaced."""
-    if manifest is None:
-        return {}
-    if "publishing" in manifest:
-        return dict.fromkeys([*manifest["publishing"], *replacement_marks(manifest)]) | manifest["files"]
-    if "files" in manifest:
-        return manifest["files"]
-    # Releases before 0.3.0 kept no list, but they wrote only these names.
-    names = FILES_OF_KIND.get(manifest["kind"], []) + SWEEP_FILES * ("space" in manifest.get("job", {}))
-    names += [part["name"] for part in manifest.get("parts", [])]
-    if manifest["kind"] in _NUMBERED_FILES:
-        prefix, pattern = _NUMBERED_FILES[manifest["kind"]]
-        names += [prefix + name for name in storage.listing(f"{url}/{prefix}".rstrip("/")) if pattern.fullmatch(name)]
-    return dict.fromkeys(names)
+def _parse(url: str, fields: dict[str, Any]) -> Manifest:
+    kind, version = str(fields["kind"]), fields["format_version"]
+    if isinstance(version, int) and version > format_version_of(kind):
+        raise VaeclipError(f"{url} has format version {version}. Upgrade vaeclip to open it.")
+    is_whole = fields.get("complete") or "publishing" in fields
+    schema = _SCHEMAS.get(kind, Manifest) if is_whole else Manifest
+    try:
+        return schema.model_validate(fields)
+    except pydantic.ValidationError as error:
+        raise _damaged(url, describe_mismatch(error)) from None
 
 
-def replacement_marks(manifest: Manifest) -> set[str]:
-    """A `BEING_REPLACED` in each folder whose Parquet parts change while this manifest is being published."""
-    parts = (name for name in manifest["publishing"] if re.search(r"(^|/)part-[^/]*\.parquet$", name))
-    return {posixpath.join(posixpath.dirname(name), BEING_REPLACED) for name in parts}
+def describe_mismatch(error: pydantic.ValidationError) -> str:
+    """The first way in which some JSON differs from its schema."""
+    fault = error.errors()[0]
+    return f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}"
+
+
+def _damaged(url: str, cause: object) -> VaeclipError:
+    return VaeclipError(
+        f"{url}/{MANIFEST} is damaged ({cause}), so nothing says which files there are vaeclip's. "
+        "Restore it from a copy, or write the output again into another folder."
+    )
 
 
 def _refuse_names_outside(url: str, manifest: Manifest) -> None:
     """An output may come from anyone, and its manifest must not make a job read or delete files elsewhere."""
-    names = [*manifest.get("files", ()), *manifest.get("sheets", ()), *manifest.get("publishing", ())]
-    for name in names + [part["name"] for part in manifest.get("parts", ())]:
+    names = [*(manifest.files or ()), *(manifest.sheets or ()), *(manifest.publishing or ())]
+    if isinstance(manifest, PartsManifest):
+        names += [part.name for part in manifest.parts]
+    for name in names:
         if {"", ".", ".."}.intersection(name.split("/")):
             raise VaeclipError(f"{url}/{MANIFEST} lists {name!r}, which is not in that folder. Do not trust it.")

@@ -3,7 +3,6 @@
 import functools
 import glob
 import gzip
-import hashlib
 import io
 import json
 import os
@@ -17,9 +16,10 @@ from urllib.parse import unquote
 
 import fsspec
 import tenacity
-import xxhash
 
 from vaeclip.errors import VaeclipError, redact
+from vaeclip.hashing import checksum_of_blocks
+from vaeclip.resuming_file import ResumingFile
 from vaeclip.threads import map_in_order
 
 PathLike = str | os.PathLike[str]
@@ -31,7 +31,7 @@ _PARALLEL_REQUESTS = 16
 _HIDDEN = (".", "~$", "__MACOSX")
 _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _TEMPORARY = re.compile(r"\.tmp-[0-9a-f]{32}")
-_S3_KEYS = re.compile(r"s3://([^:/@]+):([^@]+)@(.*)")
+_S3_CREDENTIALS = re.compile(r"s3://([^:/@]+):([^@]+)@(.*)")
 
 
 def absolute(path: PathLike) -> str:
@@ -57,40 +57,22 @@ def is_within(url: str, folder: str) -> bool:
     return url == folder or url.startswith(folder.rstrip("/") + "/")
 
 
-def checksum(content: bytes | memoryview) -> str:
-    """XXH3 reads many gigabytes a second, so checking a file costs little beside reading it."""
-    return xxhash.xxh3_64_hexdigest(content)
-
-
 def file_checksum(url: str) -> str | None:
     """None if there is no such file."""
-    total = xxhash.xxh3_64()
     try:
         with stream(url) as file:
-            while block := file.read(2**23):
-                total.update(block)
+            return checksum_of_blocks(iter(lambda: file.read(2**23), b""))
     except _ABSENT:
         return None
-    return total.hexdigest()
-
-
-def hash63(text: str) -> int:
-    """A hash that is the same in every process and fits an int64, for comparing millions of texts in arrays."""
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) >> 1
-
-
-def digest(*values: Any) -> str:
-    """A short, stable fingerprint of JSON-like values."""
-    return hashlib.sha256(json.dumps(values, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 def filesystem(url: str) -> tuple[Any, str]:
     if is_local(url):
         return fsspec.filesystem("file"), url
     options: dict[str, Any] = {"use_listings_cache": False}
-    if keys := _S3_KEYS.fullmatch(url):
-        options |= {"key": unquote(keys[1]), "secret": unquote(keys[2])}
-        url = f"s3://{keys[3]}"
+    if found := _S3_CREDENTIALS.fullmatch(url):
+        options |= {"key": unquote(found[1]), "secret": unquote(found[2])}
+        url = f"s3://{found[3]}"
     try:
         return fsspec.core.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
@@ -127,59 +109,23 @@ def read(url: str, at_most: int | None = None) -> bytes:
     return fs.cat_file(path, start=0, end=at_most) if at_most else fs.cat_file(path)
 
 
-class _Resuming(io.RawIOBase):
-    """A file that is opened again at the same place when a read fails."""
-
-    def __init__(self, url: str) -> None:
-        self.url, self.position = url, 0
-        self.file: Any = None
-        self.version: str | None = None
-        self._do(lambda file: None)
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._do(lambda file: file.readinto(buffer))
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._do(lambda file: file.seek(offset, whence))
-
-    def tell(self) -> int:
-        return self.position
-
-    def close(self) -> None:
-        if self.file:
-            self.file.close()
-        super().close()
-
-    def _do(self, action: Callable[[Any], T]) -> T:
-        def attempt(url: str) -> T:
-            file, self.file = self.file, None
-            if file is None:
-                fs, path = filesystem(url)
-                file = fs.open(path, "rb")
-                version = stamp(file.details) if hasattr(file, "details") else None
-                if self.version not in (None, version):
-                    raise VaeclipError(f"{url} changed while it was being read. Run the same command again.")
-                self.version = version
-                file.seek(self.position)
-            result = action(file)
-            self.file, self.position = file, file.tell()
-            return result
-
-        with suppress(Exception):  # the usual case, without the cost of setting up retries
-            return attempt(self.url)
-        return retried(attempt)(self.url)
-
-
 @contextmanager
 def stream(url: str, unzip: bool = False) -> Iterator[IO[bytes]]:
-    """With `unzip`, a file whose name ends in .gz is unzipped."""
-    with io.BufferedReader(_Resuming(url), 2**16) as file:
+    """Reading continues after a failure. With `unzip`, a file whose name ends in .gz is unzipped."""
+    stamps = set()
+
+    def open_file() -> Any:
+        fs, path = filesystem(url)
+        file = fs.open(path, "rb")
+        stamps.add(stamp(file.details) if hasattr(file, "details") else None)
+        if len(stamps) > 1:
+            raise VaeclipError(f"{url} changed while it was being read. Run the same command again.")
+        return file
+
+    def retry(attempt: Callable[[], T]) -> T:
+        return retried(lambda _: attempt())(url)
+
+    with io.BufferedReader(ResumingFile(open_file, retry), 2**16) as file:
         yield cast(IO[bytes], gzip.GzipFile(fileobj=file) if unzip and url.lower().endswith(".gz") else file)
 
 
@@ -264,7 +210,7 @@ def visible(url: str) -> dict[str, dict[str, Any]]:
 
 
 def scan(url: str) -> Iterable[tuple[str, dict[str, Any]]]:
-    """`visible`, for a folder that may hold millions. A local one comes in no order, and with only each `type`."""
+    """Like `visible`, for a folder of millions of files. A local one's entries have only a `type`, and no order."""
     if not is_local(url):
         return visible(url).items()
     try:
@@ -306,6 +252,11 @@ def map_urls(operation: Callable[[str], T], urls: Sequence[str]) -> Iterator[T]:
     """The results in order. Remote ones are asked for several at a time, since each waits on the network."""
     serial = len(urls) < 2 or all(map(is_local, urls))
     return map(operation, urls) if serial else map_in_order(operation, urls, _PARALLEL_REQUESTS)
+
+
+def readers_for(url: str) -> int | None:
+    """How many threads should read a remote folder and compute on its files. None leaves it to the number of cores."""
+    return None if is_local(url) else _PARALLEL_REQUESTS
 
 
 def stamp(entry: dict[str, Any]) -> str:

@@ -22,7 +22,7 @@ def cores() -> int:
 def map_in_order(
     function: Callable[[T], R], items: Iterable[T], threads: int, prepare: Callable[[], None] | None = None
 ) -> Iterator[R]:
-    """`map`, running a bounded way ahead of its reader."""
+    """`map` on several threads. It stays only a few items ahead of its reader, so that memory is bounded."""
     running: deque[Future[R]] = deque()
     with ThreadPoolExecutor(threads, initializer=prepare) as pool:
         for item in items:
@@ -34,12 +34,13 @@ def map_in_order(
 
 
 def map_on_cores(function: Callable[[T], R], items: Iterable[T], threads: int | None = None) -> list[R]:
-    """One item a core. On small matrices that beats torch's and NumPy's own threads, which spin against each other."""
+    """`map`, with one item a core. On small matrices, that is faster than torch's and NumPy's own threads."""
     from threadpoolctl import threadpool_limits
 
     with threadpool_limits(1, "blas"), ExitStack() as after:
         prepare = None
         if torch := sys.modules.get("torch"):
-            after.callback(torch.set_num_threads, torch.get_num_threads())  # a thread's setting reaches later ones
+            # What one thread sets becomes the default for threads that start later, so it is put back afterwards.
+            after.callback(torch.set_num_threads, torch.get_num_threads())
             prepare = partial(torch.set_num_threads, 1)
         return list(map_in_order(function, items, threads or min(cores(), _MOST_COMPUTING), prepare))

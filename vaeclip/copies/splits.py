@@ -1,4 +1,4 @@
-"""Deal whole groups to the sides of a split, or to folds."""
+"""Assign whole groups of posts to train, validation and test, or to folds."""
 
 import numpy as np
 import pandas as pd
@@ -8,51 +8,57 @@ from vaeclip.errors import VaeclipError
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
 SHARES = np.array([0.7, 0.1, 0.2])
-RAREST_SHARE = 0.05  # a side is nearly one class if the others together have less than this, and a fifth of their due
-_DEALT_ONE_BY_ONE = 2000
+_RAREST_SHARE = 0.05
+_ASSIGNED_ONE_BY_ONE = 2000
 
 
 def assign_groups(groups: np.ndarray, labels: np.ndarray, shares: np.ndarray, seed: int) -> np.ndarray:
-    """A side for each post, so that groups stay whole and each side gets close to its share of each class."""
+    """A split for each post, so that groups stay whole and each split gets close to its share of each class."""
     groups = np.unique(groups, return_inverse=True)[1]
-    counts = np.zeros((groups.max() + 1, labels.max() + 1))
+    counts = np.zeros((groups.max() + 1, labels.max() + 1))  # [group, class]
     np.add.at(counts, (groups, labels), 1)
-    due = np.outer(shares / shares.sum(), counts.sum(0)) + 1e-9
+    wanted = np.outer(shares / shares.sum(), counts.sum(0)) + 1e-9  # [split, class]
+    assigned = np.zeros_like(wanted)
+    split_of_group = np.zeros(len(counts), dtype=np.int64)
+
+    # Large groups go first, each to the split that is emptiest for its classes. The noise makes seeds differ.
     rng = np.random.default_rng(seed)
-    # Large groups go first, while there is room for them. The noise makes each seed a different draw.
-    order = np.argsort(-counts.sum(1) * rng.lognormal(0, 0.5, len(counts)))
-    held, sides = np.zeros_like(due), np.zeros(len(counts), dtype=np.int64)
-    for group in order[:_DEALT_ONE_BY_ONE]:
-        fullness = ((held + counts[group] / 2) / due) @ counts[group]
-        sides[group] = np.argmin(fullness * rng.uniform(1, 1.05, len(due)))
-        held[sides[group]] += counts[group]
-    rest = rng.permutation(order[_DEALT_ONE_BY_ONE:])
+    largest_first = np.argsort(-counts.sum(1) * rng.lognormal(0, 0.5, len(counts)))
+    for group in largest_first[:_ASSIGNED_ONE_BY_ONE]:
+        fullness = ((assigned + counts[group] / 2) / wanted) @ counts[group]
+        split_of_group[group] = np.argmin(fullness * rng.uniform(1, 1.05, len(wanted)))
+        assigned[split_of_group[group]] += counts[group]
+
+    # The small groups of each class are shuffled, and that sequence is cut in proportion to the room that is left.
+    small = rng.permutation(largest_first[_ASSIGNED_ONE_BY_ONE:])
     for label in range(counts.shape[1]):
-        some = rest[counts[rest].argmax(1) == label]
-        room = np.cumsum((due - held)[:, label].clip(1e-9))
-        filled = np.cumsum(counts[some, label]) - counts[some, label] / 2
-        sides[some] = np.searchsorted(room / room[-1], filled / max(counts[some, label].sum(), 1))
-    return sides[groups]
+        of_class = small[counts[small].argmax(1) == label]
+        sizes = counts[of_class, label]
+        room = np.cumsum((wanted - assigned)[:, label].clip(1e-9))
+        midpoints = np.cumsum(sizes) - sizes / 2
+        split_of_group[of_class] = np.searchsorted(room / room[-1], midpoints / max(sizes.sum(), 1))
+    return split_of_group[groups]
 
 
 def complete_split(own: np.ndarray, groups: np.ndarray, labels: np.ndarray, seed: int) -> np.ndarray:
-    """Keep a corpus's own sides (-1 where it has none), and draw whatever is missing."""
-    sides = own.copy()
-    latest = np.full(groups.max() + 1, -1)
-    np.maximum.at(latest, groups, own)
-    sides[own < 0] = latest[groups[own < 0]]
-    missing = [side for side in (VAL, TEST) if not (own == side).any()]
+    """Keep a corpus's own split (-1 for a post that has none), and draw whatever is missing."""
+    # A post without a split follows its group: into test if any copy is there, else validation, else train.
+    split_of_group = np.full(groups.max() + 1, -1)
+    np.maximum.at(split_of_group, groups, own)
+    splits = np.where(own < 0, split_of_group[groups], own)
+
     # Where a corpus names only some training posts, the others are the ones to hold out.
-    names_only_train = (own <= TRAIN).all() and (sides < 0).any()
-    drawn = sides < 0 if names_only_train else sides <= TRAIN
-    if drawn.any():
+    names_only_train = (own <= TRAIN).all() and (splits < 0).any()
+    to_draw = splits < 0 if names_only_train else splits <= TRAIN
+    if to_draw.any():
+        missing = [split for split in (VAL, TEST) if not (own == split).any()]
         options = np.array([TRAIN, *missing])
-        sides[drawn] = options[assign_groups(groups[drawn], labels[drawn], SHARES[options], seed)]
-    return sides
+        splits[to_draw] = options[assign_groups(groups[to_draw], labels[to_draw], SHARES[options], seed)]
+    return splits
 
 
 def by_time(times: np.ndarray) -> np.ndarray:
-    """The oldest 70% train and the newest 20% test. Posts with one time share a side."""
+    """The oldest 70% train and the newest 20% test. Posts with one time share a split."""
     cuts = np.quantile(times, np.cumsum(SHARES)[:2], method="lower")
     return np.searchsorted(cuts, times, side="left")
 
@@ -62,8 +68,8 @@ def parse_times(cells: list[str | None], column: str) -> np.ndarray:
     text = pd.Series(cells, dtype="string")
     numbers = pd.to_numeric(text, errors="coerce").astype(float)
     seconds = numbers.where(numbers < 1e11, numbers / 1000)
-    for form in ("ISO8601", "%a %b %d %H:%M:%S %z %Y"):
-        dates = pd.to_datetime(text.where(seconds.isna()), format=form, errors="coerce", utc=True)
+    for time_format in ("ISO8601", "%a %b %d %H:%M:%S %z %Y"):
+        dates = pd.to_datetime(text.where(seconds.isna()), format=time_format, errors="coerce", utc=True)
         seconds = seconds.fillna((dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
     if seconds.isna().any():
         raise VaeclipError(
@@ -73,19 +79,21 @@ def parse_times(cells: list[str | None], column: str) -> np.ndarray:
     return seconds.to_numpy()
 
 
-def check_split(sides: np.ndarray, labels: np.ndarray, classes: list[str], how: str, drawn: bool) -> None:
-    """Refuse a split with an empty side, or with nearly one class in train or in any side that we drew."""
-    overall = 1 - np.bincount(labels).max() / len(labels)
-    for side, name in enumerate(SPLITS):
-        counts = np.bincount(labels[sides == side], minlength=max(len(classes), 1))
-        lopsided = counts.sum() - counts.max() < counts.sum() * min(RAREST_SHARE, overall / 5)
-        if not counts.sum() or (lopsided and (drawn or side == TRAIN)):
+def check_split(splits: np.ndarray, labels: np.ndarray, classes: list[str], how: str, drawn: bool) -> None:
+    """Refuse an empty split, and nearly one class in train or in any split that was drawn here."""
+    # A split is nearly one class if the others together have under 5% of it, and under a fifth of their usual share.
+    usual_minority_share = 1 - np.bincount(labels).max() / len(labels)
+    least_minority_share = min(_RAREST_SHARE, usual_minority_share / 5)
+    for split, name in enumerate(SPLITS):
+        counts = np.bincount(labels[splits == split], minlength=max(len(classes), 1))
+        lopsided = counts.sum() - counts.max() < counts.sum() * least_minority_share
+        if not counts.sum() or (lopsided and (drawn or split == TRAIN)):
             held = f"nearly one class ({dict(zip(classes, counts.tolist()))})" if counts.sum() else "no posts"
             raise VaeclipError(
                 f"The {how} leaves {name} with {held}. Split another way (see --split and --split-by), or label "
                 "more posts that do not share an image or a text."
             )
-    in_train = np.bincount(labels[sides == TRAIN], minlength=len(classes))
+    in_train = np.bincount(labels[splits == TRAIN], minlength=len(classes))
     if unseen := [name for name, posts in zip(classes, in_train) if not posts]:
         raise VaeclipError(
             f"The {how} leaves no post of the class {unseen[0]!r} in train, so it cannot be learned. Split another "

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vaeclip.storage import hash63
+from vaeclip.hashing import hash63
 
-CERTAIN = 2**31  # the rank of a claim that no other can unseat
+CERTAIN = 2**31  # the rank of a claim that no other can beat
+_FILE, _NAME, _RANK = range(3)  # the columns of an array of claims
 
 
 class Claim(NamedTuple):
@@ -30,28 +31,36 @@ def rejected_claims(tables: Sequence[str], claims_of: Callable[[str], bytes]) ->
     def read(table: str) -> np.ndarray:
         return np.frombuffer(claims_of(table), np.int64).reshape(-1, len(Claim._fields))
 
-    loose = {table: _distinct(claims[claims[:, 2] < CERTAIN]) for table in tables for claims in [read(table)]}
-    files = np.unique(np.concatenate([claims[:, 0] for claims in loose.values()]))
-    rivals = _distinct(np.concatenate([_distinct(c[_among(c[:, 0], files)]) for c in map(read, tables)]))
+    def loose_claims(table: str) -> np.ndarray:
+        claims = read(table)
+        return _distinct(claims[claims[:, _RANK] < CERTAIN])
+
+    loose = {table: loose_claims(table) for table in tables}
+    files = np.unique(np.concatenate([claims[:, _FILE] for claims in loose.values()]))
+    rivals = _distinct(np.concatenate([_distinct(_on_files(read(table), files)) for table in tables]))
 
     # Sorted by file with the best claim first, a claim stands if it leads its file and the next one is worse.
-    rivals = rivals[np.lexsort((-rivals[:, 2], rivals[:, 0]))]
-    same_file = rivals[1:, 0] == rivals[:-1, 0]
-    follows = np.r_[False, same_file]
-    is_tied = np.r_[same_file & (rivals[1:, 2] == rivals[:-1, 2]), False]
-    rejected = rivals[(follows | is_tied) & (rivals[:, 2] < CERTAIN)]
+    rivals = rivals[np.lexsort((-rivals[:, _RANK], rivals[:, _FILE]))]
+    same_file = rivals[1:, _FILE] == rivals[:-1, _FILE]
+    same_rank = rivals[1:, _RANK] == rivals[:-1, _RANK]
+    is_beaten = np.r_[False, same_file]
+    is_tied = np.r_[same_file & same_rank, False]
+    losing = rivals[(is_beaten | is_tied) & (rivals[:, _RANK] < CERTAIN)]
 
-    disputed, losers = np.unique(rejected[:, 0]), set(map(tuple, rejected.tolist()))
-    found = {
-        table: frozenset(Claim(*row) for row in claims[_among(claims[:, 0], disputed)].tolist() if tuple(row) in losers)
+    disputed_files = np.unique(losing[:, _FILE])
+    rejected = frozenset(map(Claim._make, losing.tolist()))
+    by_table = {
+        table: rejected.intersection(map(Claim._make, _on_files(claims, disputed_files).tolist()))
         for table, claims in loose.items()
     }
-    return {table: claims for table, claims in found.items() if claims}
+    return {table: claims for table, claims in by_table.items() if claims}
 
 
 def _distinct(claims: np.ndarray) -> np.ndarray:
     return np.unique(claims, axis=0)
 
 
-def _among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
-    return np.searchsorted(ascending, values, "right") > np.searchsorted(ascending, values, "left")
+def _on_files(claims: np.ndarray, files: np.ndarray) -> np.ndarray:
+    """The claims on any of `files`, which ascend."""
+    claimed = claims[:, _FILE]
+    return claims[np.searchsorted(files, claimed, "right") > np.searchsorted(files, claimed, "left")]

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import CorpusSettings
 
 # Best first. Names are compared without case, spaces or punctuation.
 USUAL_NAMES = {
@@ -20,6 +20,7 @@ USUAL_NAMES = {
 
 
 def plain(name: str) -> str:
+    """A name without its case, spaces or punctuation."""
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
@@ -53,7 +54,7 @@ def assign_roles(columns: list[str], settings: CorpusSettings, where: str) -> di
     usual = [column for column in columns if plain(column) in all_names]
     for role, names in USUAL_NAMES.items():
         free = [column for column in usual if column not in roles.values()]
-        found = next(filter(None, (find_column(free, name) for name in names.split())), [])
-        if found:
-            roles.setdefault(role, found[0])
+        best_first = [column for name in names.split() for column in find_column(free, name)]
+        if best_first:
+            roles.setdefault(role, best_first[0])
     return roles

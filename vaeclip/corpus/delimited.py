@@ -15,8 +15,8 @@ from vaeclip.corpus.rows import (
     lines,
     text_stream,
 )
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import CorpusSettings
 
 _HEADER_CHARACTERS = 200_000  # of each of the first lines, which are read to find the header
 

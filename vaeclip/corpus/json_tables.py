@@ -16,8 +16,8 @@ from vaeclip.corpus.rows import (
     too_deep,
     too_long,
 )
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import CorpusSettings
 
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
 parse_json = _DECODER.decode

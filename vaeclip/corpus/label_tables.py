@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 from vaeclip import storage
 from vaeclip.corpus.columns import USUAL_NAMES, assign_roles, find_column, id_columns, plain
+from vaeclip.corpus.formats import FORMATS
 from vaeclip.corpus.labels import class_name
 from vaeclip.corpus.posts import clean_text, open_rows, refuse_deep_nesting
 from vaeclip.corpus.rows import Rows, Source, cell_text
+from vaeclip.corpus.settings import CorpusSettings, LabelSettings, TableSettings
 from vaeclip.corpus.sources import find_sources
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import CorpusSettings, LabelSettings, TableSettings
 
 ID_FLAG = "--id-column (in `run` and `finetune`, --labels-id-column)"
 _LABEL_FLAG = "--label-column (in `run` and `finetune`, --labels-label-column)"
 _SAMPLED_ROWS = 1000
-_TABLES = ("delimited", "json", "workbook", "parquet")
 _NAMED_FOR_LABELS = re.compile(r"(?<![a-z])(labels?|annotations?|verdicts?|ground.?truth)(?![a-z])", re.IGNORECASE)
 
 
@@ -31,6 +31,11 @@ class LabelTable:
     labels: list[str]
     ids: dict[str, list[str | None]]  # for each column that could hold the posts' ids
     texts: list[str | None] | None
+
+
+def label_files(settings: LabelSettings) -> list[str]:
+    """The URLs of the files that `--labels` names."""
+    return [source.url for source in find_sources(storage.absolute(settings.labels))] if settings.labels else []
 
 
 def read_label_tables(settings: LabelSettings, corpus_id_headers: list[str]) -> Iterator[LabelTable]:
@@ -71,15 +76,16 @@ class PossibleLabels:
 
     @property
     def likeness(self) -> tuple[bool, bool]:
+        """Higher for a table that is more likely to hold labels than posts."""
         return not self.has_text, self.named_for_labels
 
     @classmethod
     def recognise(cls, source: Source, rows: Rows, settings: CorpusSettings) -> "PossibleLabels | None":
-        """Rows are read only from a table that may be one. Its description may be a reviewer's remark."""
+        """None for a table that must hold posts. A column called `description` may hold only reviewers' remarks."""
         flags = {f"{role}_column": getattr(settings, f"{role}_column") for role in USUAL_NAMES}
         named = {flag: column for flag, column in flags.items() if column and find_column(rows.columns, column)}
         roles = assign_roles(rows.columns, CorpusSettings(**named), source.url)
-        if source.format not in _TABLES or rows.in_file or not {"id", "label"} <= roles.keys():
+        if not FORMATS[source.format].may_hold_labels or rows.in_file or not {"id", "label"} <= roles.keys():
             return None
         named_for_labels = _NAMED_FOR_LABELS.search(posixpath.basename(source.name)) is not None
         has_only_remarks = "text_column" not in named and plain(roles.get("text", "description")) == "description"

@@ -33,7 +33,8 @@ _TRUTH_RATING = re.compile("true|false|fake|rumou?r|hoax|pants|mix|unverified|un
 @functools.lru_cache(1024)
 def class_name(cell: str | None, column: str = "") -> str | None:
     """A label without its case, padding, final period or a spreadsheet's `.0`. None means unlabelled."""
-    name = re.sub(r"^(-?\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", cell or "").strip().lower()).removesuffix(".")
+    name = unicodedata.normalize("NFKC", cell or "").strip().lower()
+    name = re.sub(r"^(-?\d+)\.0+$", r"\1", name).removesuffix(".")
     # Under a header such as is_fake, a class called "true" would read as its opposite.
     if name in ("true", "false") and _ASKS_IF_FAKE.search(column):
         return str(int(name == "true"))
@@ -71,6 +72,7 @@ def refuse_small_classes(counts: Mapping[str, int]) -> None:
 
 
 def _named(real_label: str | None, classes: list[str]) -> list[str]:
+    """The class that the user named. Failing that, the one that gives the same answer, such as 1 for true."""
     if real_label in classes:
         return [name for name in classes if name == real_label]
     same_answer = next((answers for answers in zip(*_ANSWERS) if real_label in answers), ())
@@ -82,6 +84,7 @@ def _evidently_real(classes: list[str], headers: Collection[str]) -> list[str]:
     words = [name for name in classes if plain(name) in REAL_WORDS]
     for no, yes in _ANSWERS:
         if yes in classes and (no in classes or yes in words):
+            # The labels answer a question. Either all the headers say what it was, or other labels rate truth too.
             meanings = {_real_answer(plain(header), no, yes) for header in headers}
             if len(meanings) == 1 and (real := meanings.pop()) in classes:
                 return [str(real), *(name for name in words if name != yes)]

@@ -55,8 +55,8 @@ class Listings:
     def _names(self) -> Iterator[tuple[bytes, bytes]]:
         for path in filter(is_image_name, storage.walk(self.root)):
             name = comparable(path.rpartition("/")[2])
-            for key in (name, name.rpartition(".")[0]):
-                yield os.fsencode(key), os.fsencode(path)
+            for spelling in (name, name.rpartition(".")[0]):
+                yield os.fsencode(spelling), os.fsencode(path)
 
 
 def comparable(path: str) -> str:

@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from vaeclip import storage
 from vaeclip.corpus.rows import FoundImage, Rows, Source
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import CorpusSettings
 
 
 def read_parquet(source: Source, settings: CorpusSettings) -> Rows:

@@ -10,12 +10,12 @@ import pyarrow as pa
 
 from vaeclip.corpus.columns import assign_roles, plain
 from vaeclip.corpus.finder import ImageFinder, TableImages
+from vaeclip.corpus.formats import FORMATS
 from vaeclip.corpus.images import image_names
 from vaeclip.corpus.labels import class_name
 from vaeclip.corpus.rows import FoundImage, Rows, Source, cell_text, refuse_many_columns, too_deep
-from vaeclip.corpus.sources import READERS
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError, redact
-from vaeclip.settings import CorpusSettings
 
 POST = pa.schema(
     {
@@ -30,21 +30,13 @@ POST = pa.schema(
         "missing_images": pa.list_(pa.string()),
     }
 )
-# A carried column with one of these names gets the prefix `source_`.
-_RESERVED = {
+STORED_FIELDS = ["id", "text", "label", "split", "group", "key", "images", "missing_images"]  # in a store's order
+# A carried column with one of these names gets the prefix `source_`. The list is part of the store's format, and never
+# grows: a new feature is a column group, whose columns lie in files of their own.
+_PREFIXED_NAMES = {
     *POST.names,
-    "status",
-    "image_embedding",
-    "text_embedding",
-    "image_hashes",
-    "image_phashes",
-    "text_hash",
-    "post",
-    "excerpt",
-    "side",
-    "image_bits",
-    "min_hashes",
-    "text_bits",
+    *("status", "image_embedding", "text_embedding", "image_hashes", "image_phashes", "text_hash"),
+    *("post", "excerpt", "side", "image_bits", "min_hashes", "text_bits"),
 }
 _SPLITS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -65,7 +57,7 @@ def refuse_deep_nesting(source: Source) -> Iterator[None]:
 
 def open_rows(source: Source, settings: CorpusSettings) -> Rows:
     with refuse_deep_nesting(source):
-        rows = READERS[source.format](source, settings)
+        rows = FORMATS[source.format].read(source, settings)
     refuse_many_columns(len(rows.columns), source.url)
     return rows
 
@@ -92,7 +84,7 @@ def read_posts(
             "Name them with --text-column and --image-column."
         )
     carried = {
-        column: f"source_{column}" if column.lower() in _RESERVED else column
+        column: f"source_{column}" if column.lower() in _PREFIXED_NAMES else column
         for column in rows.columns
         if column not in roles.values() and column not in rows.in_file
     }
@@ -102,10 +94,7 @@ def read_posts(
         numbered = enumerate(rows.records, 1)
         with refuse_deep_nesting(source):
             while some := list(itertools.islice(numbered, _ROWS_AT_ONCE)):
-                named = [
-                    [name if isinstance(name, FoundImage) else _text(name) or "" for name in image_names(cell)]
-                    for cell in (row.get(roles.get("image", "")) for _, row in some)
-                ]
+                named = [_images_in(row.get(roles.get("image", ""))) for _, row in some]
                 for (number, row), images in zip(some, find(named)):
                     yield post(number, row, images)
 
@@ -131,10 +120,16 @@ def read_posts(
     return list(carried.values()), posts()
 
 
+def _images_in(cell: Any) -> list[str | FoundImage]:
+    return [image if isinstance(image, FoundImage) else _text(image) or "" for image in image_names(cell)]
+
+
 def _text(cell: Any) -> str | None:
     return clean_text(cell_text(cell))
 
 
 def clean_text(text: str | None) -> str | None:
-    """Without outer blanks, Windows line ends, or the half emoji that cut-off JSON leaves. Blank becomes None."""
-    return _LONE_SURROGATE.sub("\ufffd", text).replace("\r\n", "\n").strip() or None if text else None
+    """Strip a text, mend its line ends, and replace the half of an emoji that a cut may leave. Blank becomes None."""
+    if not text:
+        return None
+    return _LONE_SURROGATE.sub("\ufffd", text).replace("\r\n", "\n").strip() or None

@@ -12,8 +12,8 @@ from vaeclip.corpus.columns import assign_roles
 from vaeclip.corpus.delimited import read_delimited
 from vaeclip.corpus.json_tables import parse_json
 from vaeclip.corpus.rows import MAX_ROW_CHARACTERS, Rows, Source, lines, text_stream, too_long
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import CorpusSettings
 
 MEDIAEVAL_FILE = re.compile(
     r"(^|/)((train|test)_posts|(dev|test)set/(posts|tweets)(_groundtruth)?|mediaeval-20\d\d-(training|test)set)\.txt$"

@@ -13,8 +13,8 @@ from typing import IO, Any
 
 from vaeclip import storage
 from vaeclip.corpus.columns import known_names, plain
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import CorpusSettings
 
 HEADER_SEARCH_ROWS = 30
 MAX_ROW_CHARACTERS = 16_000_000  # past this, a quote or a bracket was probably never closed
@@ -97,7 +97,9 @@ def cell_text(value: Any) -> str | None:
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, float):
-        return None if math.isnan(value) else str(int(value)) if value.is_integer() else repr(value)
+        if math.isnan(value):
+            return None
+        return str(int(value)) if value.is_integer() else repr(value)
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, datetime.date):
@@ -115,9 +117,10 @@ def header_likeness(cells: Sequence[Any], settings: CorpusSettings) -> tuple[int
 
 
 def header_names(cells: Sequence[Any], settings: CorpusSettings, where: str) -> list[str]:
-    """Excel pads a header with blank cells up to its last column that was ever formatted, so those do not count."""
+    """Distinct names for a header's cells. Blank ones at its end, which Excel adds, do not count toward the limit."""
     texts = [(cell_text(cell) or "").strip("\ufeff").strip() for cell in cells]
-    refuse_many_columns(max((position + 1 for position, text in enumerate(texts) if text), default=0), where)
+    last_named = max((position for position, text in enumerate(texts, 1) if text), default=0)
+    refuse_many_columns(last_named, where)
     names, taken, known = [], set(), known_names(settings)
     for position, name in enumerate(texts[:MAX_COLUMNS]):
         repeated = plain(name) in taken

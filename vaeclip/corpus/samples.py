@@ -12,8 +12,8 @@ from vaeclip import storage
 from vaeclip.corpus.images import is_image_name
 from vaeclip.corpus.json_tables import parse_json
 from vaeclip.corpus.rows import MAX_ROW_CHARACTERS, FoundImage, Rows, Source, too_long
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import CorpusSettings
 
 _SIDECARS = (".txt", ".json", ".cls")
 FoldTrainer = tuple[str, str, FoundImage | bytes]  # the post's id, the file's name, and its image or content
@@ -27,11 +27,11 @@ def read_tar(source: Source, settings: CorpusSettings) -> Rows:
                 folder, name = posixpath.split(member.name.removeprefix("./"))
                 if not member.isfile() or name.startswith("."):
                     continue
-                key = posixpath.join(folder, name.partition(".")[0])
+                stem = posixpath.join(folder, name.partition(".")[0])
                 if is_image_name(name):
-                    yield key, name, FoundImage(f"{source.name}::bytes:{member.offset_data}:{member.size}", stamp)
+                    yield stem, name, FoundImage(f"{source.name}::bytes:{member.offset_data}:{member.size}", stamp)
                 elif name.lower().endswith(_SIDECARS) and (content := tar.extractfile(member)):
-                    yield key, name, content.read(MAX_ROW_CHARACTERS + 1)
+                    yield stem, name, content.read(MAX_ROW_CHARACTERS + 1)
             # tarfile takes a file cut between two members for a whole one.
             file.seek(tar.offset)
             if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
@@ -52,19 +52,19 @@ def read_sample_folder(source: Source, settings: CorpusSettings) -> Rows:
                 raise too_long(f"{source.url}/{name}")
         contents = storage.map_urls(storage.read, [f"{source.url}/{name}" for name in sidecars])
         for name, entry in files.items():
-            key = source.name + posixpath.splitext(name)[0]
+            stem = source.name + posixpath.splitext(name)[0]
             if is_image_name(name):
-                yield key, name, FoundImage(source.name + name, storage.stamp(entry))
+                yield stem, name, FoundImage(source.name + name, storage.stamp(entry))
             elif name.lower().endswith(_SIDECARS):
-                yield key, name, next(contents)
+                yield stem, name, next(contents)
 
     return _posts(members(), source, settings)
 
 
 def _posts(members: Iterable[FoldTrainer], source: Source, settings: CorpusSettings) -> Rows:
     posts: dict[str, dict[str, Any]] = {}
-    for key, name, content in members:
-        post = posts.setdefault(key, {"id": key, "image": []})
+    for stem, name, content in members:
+        post = posts.setdefault(stem, {"id": stem, "image": []})
         if isinstance(content, FoundImage):
             post["image"].append(content)
             continue
@@ -76,7 +76,7 @@ def _posts(members: Iterable[FoldTrainer], source: Source, settings: CorpusSetti
         except (UnicodeError, json.JSONDecodeError) as error:
             raise VaeclipError(f"{source.url}: cannot read {name} ({error}). Check it, or pass --encoding.") from None
         if isinstance(fields, dict):
-            posts[key] = fields | post | {"id": fields.get("id", key)}
+            posts[stem] = fields | post | {"id": fields.get("id", stem)}
         elif fields is None:
             post["text" if name.lower().endswith(".txt") else "label"] = text
     # A file of statistics beside the samples, as img2dataset writes, is no post.

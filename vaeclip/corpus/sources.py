@@ -10,41 +10,17 @@ from typing import Any
 
 from vaeclip import storage
 from vaeclip.corpus import published
-from vaeclip.corpus.delimited import read_delimited
+from vaeclip.corpus.formats import format_of
 from vaeclip.corpus.images import is_image_name
-from vaeclip.corpus.json_tables import read_json
-from vaeclip.corpus.parquet import read_parquet
-from vaeclip.corpus.rows import Reader, Source
-from vaeclip.corpus.samples import read_sample_folder, read_tar
-from vaeclip.corpus.spreadsheets import read_workbook
+from vaeclip.corpus.rows import Source
 from vaeclip.errors import VaeclipError
-from vaeclip.manifest import MANIFEST, WORK, own_files, read_manifest
+from vaeclip.manifest import MANIFEST, read_manifest
+from vaeclip.ownership import WORK, own_files
 
-READERS: dict[str, Reader] = {
-    "delimited": read_delimited,
-    "json": read_json,
-    "workbook": read_workbook,
-    "parquet": read_parquet,
-    "tar": read_tar,
-    "samples": read_sample_folder,
-    "mediaeval": published.read_mediaeval,
-    "weibo": published.read_weibo,
-    "fakenewsnet-table": published.read_fakenewsnet_table,
-    "fakenewsnet-crawl": published.read_fakenewsnet_crawl,
-}
-_BY_NAME = {
-    "mediaeval": published.MEDIAEVAL_FILE,
-    "weibo": published.WEIBO_FILE,
-    "fakenewsnet-table": published.FAKENEWSNET_FILE,
-    "delimited": re.compile(r"\.(csv|tsv|tab)(\.gz)?$", re.IGNORECASE),
-    "json": re.compile(r"\.(json|jsonl|ndjson)(\.gz)?$", re.IGNORECASE),
-    "workbook": re.compile(r"\.(xlsx|xlsm)$", re.IGNORECASE),
-    "parquet": re.compile(r"\.(parquet|pq)$", re.IGNORECASE),
-    "tar": re.compile(r"\.tar(\.gz)?$", re.IGNORECASE),
-}
 # What exporters leave beside the data.
 _BOOKKEEPING = re.compile(r"(^|/)(_[^/]*|[^/]*_stats\.json|dataset_(infos?|dict)\.json|state\.json)$")
 _NOT_DATA = ("mlruns", "mlartifacts", "_temporary")  # the last holds the half-written parts of a Spark job
+_SMALL_FILE_BYTES = 4096  # what each file adds to the size of a folder, which decides where it is read
 _FORMS = "CSV, TSV, JSON, JSON Lines, xlsx, Parquet or tar files, or images with captions in .txt files"
 
 
@@ -53,7 +29,7 @@ def find_sources(corpus: str) -> list[Source]:
     entry = storage.info(corpus)
     if entry and entry["type"] != "directory":
         root, name = posixpath.split(corpus)
-        kind = _format(name) or ("delimited" if name.lower().endswith((".txt", ".txt.gz")) else None)
+        kind = format_of(name) or ("delimited" if name.lower().endswith((".txt", ".txt.gz")) else None)
         if kind is None:
             raise VaeclipError(f"Cannot tell the format of {corpus} from its name. A corpus is made of {_FORMS}.")
         return [_file(root, name, kind, entry)]
@@ -69,12 +45,14 @@ def _each_file_once(sources: list[Source]) -> list[Source]:
     """A link such as `latest -> day1` gives a second path to the same posts. The path without a link is kept."""
     root = storage.canonical(sources[0].root or "/").rstrip("/")
     places = {source: storage.canonical(source.url) for source in sources}
-    direct_first = sorted(sources, key=lambda s: (places[s] != f"{root}/{s.name}".rstrip("/"), s.name))
-    return list({places[source]: source for source in reversed(direct_first)}.values())
 
+    def is_behind_link(source: Source) -> bool:
+        return places[source] != f"{root}/{source.name}".rstrip("/")
 
-def _format(name: str) -> str | None:
-    return next((kind for kind, pattern in _BY_NAME.items() if pattern.search(name)), None)
+    kept: dict[str, Source] = {}
+    for source in sorted(sources, key=lambda source: (is_behind_link(source), source.name)):
+        kept.setdefault(places[source], source)
+    return list(kept.values())
 
 
 def _file(root: str, name: str, kind: str, entry: dict[str, Any]) -> Source:
@@ -84,7 +62,8 @@ def _file(root: str, name: str, kind: str, entry: dict[str, Any]) -> Source:
         raise VaeclipError(f"{root}/{name} has gone, or is a broken link.")
     # Copying tools can keep a file's size and modification time, but not the time of its inode's last change.
     stamp = storage.stamp(entry)
-    return Source(root, name, kind, entry["size"], None if stamp.endswith("-") else f"{stamp}-{entry.get('created')}")
+    has_version = not stamp.endswith("-")
+    return Source(root, name, kind, entry["size"], f"{stamp}-{entry.get('created')}" if has_version else None)
 
 
 def _matching(pattern: str) -> list[Source]:
@@ -96,6 +75,7 @@ def _matching(pattern: str) -> list[Source]:
     tables: dict[str, Source] = {}
     matched: set[str] = set()
     folders = _Folders(root)
+    # The search goes down a level at a time. Each entry is a folder, with the parts of the pattern left to match in it.
     level = {("", tuple(pattern.removeprefix(root).strip("/").split("/")))}
     while places := sorted(level):
         level = set()
@@ -108,10 +88,11 @@ def _matching(pattern: str) -> list[Source]:
             else:
                 matched |= {f"{prefix}{name}/" for name in fnmatch.filter(below, parts[0])}
                 for name in fnmatch.filter(files, parts[0]):
-                    if (kind := _format(prefix + name)) or name.endswith(".txt"):
+                    if (kind := format_of(prefix + name)) or name.endswith(".txt"):
                         tables[prefix + name] = _file(root, prefix + name, kind or "delimited", files[name])
     if not tables:
         return _in_folders(root, sorted(matched))
+    # A matched 00000.parquet may only be img2dataset's index of the folder 00000/, which then has the posts.
     indexed = _in_folders(root, sorted(folder for folder in matched if f"{folder[:-1]}.parquet" in tables))
     return _without_indexes([*tables.values(), *(source for source in indexed if source.format == "samples")])
 
@@ -123,13 +104,13 @@ def _in_folders(root: str, level: list[str]) -> list[Source]:
         level = []
         for prefix, (below, files, sidecars) in zip(prefixes, folders.contents(prefixes)):
             if _is_crawl(f"{root}/{prefix}", below):
-                sources[prefix] = Source(root, prefix, "fakenewsnet-crawl", len(below) * 2**12)
+                sources[prefix] = Source(root, prefix, "fakenewsnet-crawl", len(below) * _SMALL_FILE_BYTES)
                 continue
             level += folders.to_enter(prefix, below)
             if sidecars:
-                sources[prefix] = Source(root, prefix, "samples", sidecars * 2**12)
+                sources[prefix] = Source(root, prefix, "samples", sidecars * _SMALL_FILE_BYTES)
             for name, entry in files.items():
-                if kind := _format(prefix + name):
+                if kind := format_of(prefix + name):
                     sources[prefix + name] = _file(root, prefix + name, kind, entry)
 
     if known := [source for source in sources.values() if source.format in ("mediaeval", "weibo")]:
@@ -178,6 +159,7 @@ class _Folders:
             if MANIFEST in files:
                 self.our_files.update(prefix + name for name in own_files(url, read_manifest(url)))
             files = {name: entry for name, entry in files.items() if prefix + name not in self.our_files}
+            # A .txt or .json file with the stem of an image is that image's sidecar, and not a table.
             stems = {name: hash(name.rpartition(".")[0]) for name in files if name.lower().endswith((".txt", ".json"))}
             shared = set(stems.values()).intersection(image_stems)
             others = [name for name in files if stems.get(name) not in shared]

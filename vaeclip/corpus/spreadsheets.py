@@ -8,8 +8,8 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 from vaeclip import storage
 from vaeclip.corpus.columns import assign_roles, plain
 from vaeclip.corpus.rows import HEADER_SEARCH_ROWS, Rows, Source, header_likeness, header_names, is_filler
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import CorpusSettings
 
 # Excel keeps 15 significant digits of a number.
 _ROUNDED_FROM = 1e15

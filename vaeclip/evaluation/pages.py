@@ -12,30 +12,34 @@ from vaeclip import storage
 from vaeclip.corpus.images import fetch, image_url
 from vaeclip.errors import VaeclipError
 from vaeclip.features.decode import UnusableImage, decode
-from vaeclip.store.parts import Store, image_hash
+from vaeclip.store.columns import content_hash
+from vaeclip.store.reader import Store
 
-_THUMBNAIL = 180
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("vaeclip.evaluation"),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_templates.filters["figure"] = lambda value: "–" if value is None else f"{value:.3f}"
-_templates.filters["percent"] = lambda value: (
-    "–" if value is None else f"{value:.0%}" if value >= 0.095 else f"{value:.1%}"
-)
-_templates.filters["count"] = "{:,}".format
+_THUMBNAIL_PIXELS = 180
+_NO_VALUE = "–"
 
 
-def render(template: str, **values: Any) -> bytes:
-    return _templates.get_template(template).render(**values).encode()
+def render(package: str, template: str, **values: Any) -> bytes:
+    """Fill in one of a package's templates, which may extend this package's page.html."""
+    templates = jinja2.Environment(
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(package), jinja2.PackageLoader(__package__)]),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(figure=_figure, percent=_percent, count="{:,}".format)
+    return templates.get_template(template).render(**values).encode()
 
 
-def one_a_group(order: np.ndarray, groups: np.ndarray, n: int) -> np.ndarray:
-    """The first n positions in `order` that belong to different groups."""
-    return order[np.sort(np.unique(groups[order], return_index=True)[1])[:n]]
+def _figure(value: float | None) -> str:
+    return _NO_VALUE if value is None else f"{value:.3f}"
+
+
+def _percent(value: float | None) -> str:
+    if value is None:
+        return _NO_VALUE
+    return f"{value:.0%}" if value >= 0.095 else f"{value:.1%}"
 
 
 def example_posts(store: Store, rows: np.ndarray) -> list[dict[str, Any]]:
@@ -43,21 +47,30 @@ def example_posts(store: Store, rows: np.ndarray) -> list[dict[str, Any]]:
     if not len(rows):
         return []
     posts = store.rows_at(rows, ["id", "text", "images", "image_hashes"]).to_pylist()
-    embedded = {name: post["image_hashes"] for post in posts for name in post["images"][:1] if _may_show(store, name)}
+    first_images = [post["images"][0] if post["images"] else None for post in posts]
+    hashes = {
+        image: post["image_hashes"] for post, image in zip(posts, first_images) if image and _may_show(store, image)
+    }
     thumbnails = {}
     with contextlib.suppress(VaeclipError, OSError, KeyError, IndexError):
-        for reference, content in fetch(store.manifest["root"], embedded):
-            if image_hash(content or b"") not in embedded[reference]:  # another picture has taken its place
-                continue
-            with contextlib.suppress(UnusableImage):
-                image = decode(content or b"", _THUMBNAIL)
-                image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-                image.save(jpeg := io.BytesIO(), "JPEG", quality=75, exif=b"")
-                thumbnails[reference] = "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
-    return [post | {"thumbnail": thumbnails.get(next(iter(post["images"]), ""))} for post in posts]
+        for reference, content in fetch(store.manifest.root, hashes):
+            if content and content_hash(content) in hashes[reference]:  # else another picture has taken its place
+                thumbnails[reference] = _thumbnail(content)
+    return [post | {"thumbnail": thumbnails.get(image or "")} for post, image in zip(posts, first_images)]
+
+
+def _thumbnail(content: bytes) -> str | None:
+    """A data URI."""
+    try:
+        image = decode(content, _THUMBNAIL_PIXELS)
+    except UnusableImage:
+        return None
+    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+    image.save(jpeg := io.BytesIO(), "JPEG", quality=75, exif=b"")
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()
 
 
 def _may_show(store: Store, reference: str) -> bool:
     """Before 0.3.0, a table could name any picture on the machine, and the store would take it."""
-    root = store.manifest["root"]
-    return "image_roots" in store.manifest or storage.is_within(image_url(root, reference), root)
+    root = store.manifest.root
+    return store.manifest.image_roots is not None or storage.is_within(image_url(root, reference), root)

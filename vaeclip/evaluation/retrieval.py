@@ -1,72 +1,59 @@
-"""Retrieval in both directions, for any number of captions an image."""
+"""Evaluating a matcher that stands alone: how well it finds each image's text, and each text's image."""
 
-from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor
 
-from vaeclip.copies.fingerprints import codes, image_ids
-from vaeclip.store.parts import EMBEDDINGS, embedding_matrix
+from vaeclip.copies.identity import image_ids, text_ids
+from vaeclip.detector.api import Detector
+from vaeclip.detector.card import SavedModel
+from vaeclip.evaluation.report import Report
+from vaeclip.evaluation.unseen import Arrays, find_unseen
+from vaeclip.features.batch import Batch
+from vaeclip.papers.matcher import Matcher
+from vaeclip.papers.retrieval import recalls, retrieval_ranks
+from vaeclip.store.columns import EMBEDDINGS
+from vaeclip.store.reader import Store
 
 PAIR_COLUMNS = [*EMBEDDINGS, "image_hashes", "text_hash"]
-DIRECTIONS = ("image_to_text", "text_to_image")
-_BLOCK_CELLS = 2**24
+MOST_PAIRS = 25_000
 
 
-def best_ranks(queries: Tensor, gallery: Tensor, links: Tensor) -> Tensor:
-    """[Q]: how many wrong items score at least as high as each query's best right one.
+def evaluate_matcher(store: Store, model: SavedModel, rival: SavedModel | None) -> tuple[dict[str, Any], bytes]:
+    """The metrics and the report."""
+    detector = Detector.from_saved(model)
+    posts = find_unseen(store, np.arange(store.rows), model, rival)
+    sample = _sample_whole_images(image_ids(posts.fingerprints))
+    pairs = store.rows_at(posts.rows[sample], PAIR_COLUMNS)
 
-    `links` [L, 2] pairs each query with its right items.
-    """
-    ranks, step = [], max(1, _BLOCK_CELLS // len(gallery))
-    for start in range(0, len(queries), step):
-        scores = queries[start : start + step] @ gallery.T
-        query, item = links[(links[:, 0] >= start) & (links[:, 0] < start + step)].T
-        right = torch.zeros_like(scores, dtype=torch.bool)
-        right[query - start, item] = True
-        best = scores.masked_fill(~right, -torch.inf).amax(1, keepdim=True)
-        ranks.append(((scores >= best) & ~right).sum(1))
-    return torch.cat(ranks)
+    def measured(matcher: Matcher | None) -> dict[str, Any]:
+        return {"retrieval": pair_recalls(pairs, matcher)}
 
+    found = posts.metrics | measured(detector.model.matcher)
+    found |= {"retrieval_pairs": len(sample), "baselines": {"untrained encoder": measured(None)}}
+    if rival:
+        found["against"] = {"other": measured(Detector.from_saved(rival).model.matcher)}
 
-def retrieval_ranks(images: Tensor, texts: Tensor, of_image: np.ndarray, of_text: np.ndarray) -> dict[str, Tensor]:
-    """From [N, D] vectors and [N] ids of N pairs. Each distinct image or text is one query and one gallery item."""
-    (_, first_image, image), (_, first_text, text) = (
-        np.unique(ids, return_index=True, return_inverse=True) for ids in (of_image, of_text)
-    )
-    images, texts, links = (
-        images[first_image].cpu(),
-        texts[first_text].cpu(),
-        torch.from_numpy(np.stack([image, text], axis=1)),
-    )
-    return dict(zip(DIRECTIONS, (best_ranks(images, texts, links), best_ranks(texts, images, links.flip(1)))))
+    def score(part: pa.Table) -> Arrays:
+        return {"similarity": detector.score(part)["similarity"].to_numpy()}
+
+    similarity = posts.compute(score, detector.columns, detector.column_groups)["similarity"]
+    report = Report(posts, detector)
+    report.add_examples("Worst pairs", np.argsort(similarity))
+    return found, report.render("retrieval.html", similarity, metrics=found)
 
 
-def recalls(ranks: dict[str, Tensor]) -> dict[str, dict[str, float]]:
-    """R@1, R@5 and R@10, in percent."""
-    return {
-        direction: {f"r{k}": 100 * (found < k).double().mean().item() for k in (1, 5, 10)}
-        for direction, found in ranks.items()
-    }
+@torch.inference_mode()
+def pair_recalls(pairs: pa.Table, matcher: Matcher | None = None) -> dict[str, dict[str, float]]:
+    """R@1, R@5 and R@10 for rows of a store that each have an image and a text. They need the `PAIR_COLUMNS`."""
+    batch = Batch.from_table(pairs, width=len(pairs[EMBEDDINGS[0]][0]))
+    batch = matcher(batch) if matcher else batch
+    return recalls(retrieval_ranks(batch.embeddings, {"image": image_ids(pairs), "text": text_ids(pairs)}))
 
 
-def pair_recalls(
-    pairs: pa.Table, matcher: Callable[..., tuple[Tensor, Tensor]] | None = None
-) -> dict[str, dict[str, float]]:
-    """`recalls` for rows of a store that each have an image and a text. They need `PAIR_COLUMNS`."""
-    width = len(pairs["text_embedding"][0])
-    images, texts = (torch.from_numpy(embedding_matrix(pairs[name], width)).float() for name in EMBEDDINGS)
-    with torch.inference_mode():
-        images, texts = matcher(images, texts) if matcher else (images, texts)
-        return recalls(retrieval_ranks(images, texts, image_ids(pairs), codes(pairs["text_hash"])))
-
-
-def recall_sum(ranks: dict[str, Tensor]) -> float:
-    return sum(sum(values.values()) for values in recalls(ranks).values())
-
-
-def reciprocal_rank(ranks: dict[str, Tensor]) -> float:
-    """Smoother than a recall, and a mismatched pair can cost no more than one."""
-    return float(np.mean([(1 / (1 + found)).mean().item() for found in ranks.values()]))
+def _sample_whole_images(ids: np.ndarray) -> np.ndarray:
+    """The positions of at most `MOST_PAIRS` pairs. An image comes with all of its captions."""
+    rank_of_image = np.random.default_rng(0).permutation(ids.max() + 1)
+    return np.sort(np.argsort(rank_of_image[ids], kind="stable")[:MOST_PAIRS])

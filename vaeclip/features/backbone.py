@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn.functional import normalize
 
-from vaeclip import cache, storage
+from vaeclip import cache, hashing
 from vaeclip.errors import VaeclipError
 from vaeclip.features import probes
 from vaeclip.features.checkpoint import Checkpoint
@@ -44,15 +44,19 @@ def copy_sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
+def modality_of(inputs: Inputs) -> str:
+    return "text" if "input_ids" in inputs else "image"
+
+
 def run_tower(model: Any, preprocessor: Preprocessor, batch: Inputs) -> Any:
     """The output of the tower that the batch is for."""
-    if "input_ids" in batch:
+    if modality_of(batch) == "text":
         return model.get_text_features(**batch)
     pixels = preprocessor.normalise(batch["pixel_values"]).to(next(model.vision_model.parameters()).dtype)
     return model.get_image_features(**batch | {"pixel_values": pixels})
 
 
-def features(model: Any, preprocessor: Preprocessor, batch: Inputs) -> torch.Tensor:
+def unit_vectors(model: Any, preprocessor: Preprocessor, batch: Inputs) -> torch.Tensor:
     """[B, width] unit vectors."""
     return normalize(run_tower(model, preprocessor, batch).pooler_output.float(), dim=-1)
 
@@ -63,8 +67,8 @@ def stack(items: list[Inputs]) -> Inputs:
 
 def cpu_precisions(cpu: dict[str, Any]) -> list[str]:
     """What a CPU runs fast, fastest first."""
-    bf16 = any(cpu.get(name) for name in ("avx512_bf16", "amx_bf16"))
-    return ["int8"] * bool(cpu.get("avx2")) + ["bf16"] * bf16 + ["fp32"]
+    is_fast = {"int8": cpu.get("avx2"), "bf16": cpu.get("avx512_bf16") or cpu.get("amx_bf16"), "fp32": True}
+    return [precision for precision, fast in is_fast.items() if fast]
 
 
 def has_bf16() -> bool:
@@ -76,7 +80,7 @@ def has_dot_products() -> bool:
 
 
 class Backbone:
-    pools = True  # so the last block need compute only the pooled token
+    pools = True  # whether only the pooled output is wanted, so that the last block can skip the other tokens
 
     def __init__(self, checkpoint: Checkpoint, precision: str = "auto", device: str = "cpu", threads: int = 1) -> None:
         self.checkpoint, self.device, self.threads = checkpoint, device, threads
@@ -96,11 +100,10 @@ class Backbone:
         """[N, width] unit vectors for preprocessed images, or for windows of text."""
         if not items:
             return np.zeros((0, self.checkpoint.width), dtype=np.float32)
-        size = _BATCH[self.device]["text" if "input_ids" in items[0] else "image"]
+        size = _BATCH[self.device][modality_of(items[0])]
         padded = items + [items[-1]] * (-len(items) % size)
-        vectors = np.concatenate(
-            list(self.pool.map(self._run, (padded[at : at + size] for at in range(0, len(padded), size))))
-        )
+        batches = (padded[start : start + size] for start in range(0, len(padded), size))
+        vectors = np.concatenate(list(self.pool.map(self._run, batches)))
         if not np.isfinite(vectors).all():
             raise FloatingPointError("The encoder gave values that are not finite. Try --precision fp32.")
         return vectors[: len(items)]
@@ -109,7 +112,7 @@ class Backbone:
         return load_model(self.checkpoint)
 
     def _forward(self, batch: Inputs) -> torch.Tensor:
-        return features(self.model, self.preprocessor, batch)
+        return unit_vectors(self.model, self.preprocessor, batch)
 
     @torch.inference_mode()
     def _run(self, items: list[Inputs]) -> np.ndarray:
@@ -130,12 +133,12 @@ class Backbone:
             hardware = graph_version()
         else:
             hardware = torch.cuda.get_device_name()
-        memo = cache.folder("precision") / storage.digest(self.checkpoint.weights, hardware, torch.__version__)
+        memo = cache.folder("precision") / hashing.digest(self.checkpoint.weights, hardware, torch.__version__)
         if memo.exists():
             return self._use(memo.read_text())
         images, texts = probes.TO_CHECK.inputs(self.preprocessor, self.tokenizer).values()
         with torch.inference_mode():
-            exact = [features(self.reference, self.preprocessor, stack(items)).numpy() for items in (images, texts)]
+            exact = [unit_vectors(self.reference, self.preprocessor, stack(items)).numpy() for items in (images, texts)]
         for precision in possible:
             self._use(precision)
             try:
@@ -156,30 +159,26 @@ class Backbone:
         from vaeclip.features.graph import ACTIVATIONS
 
         model, family = copy_sharing_weights(self.reference), self.checkpoint.family
-        towers = {}  # tower: its module, its tokens, and the only token that it pools
-        if family != "siglip2":  # NaFlex masks its padding patches
+        towers = {}  # by modality: its module, its number of tokens, and the only token that it pools, if there is one
+        if family != "siglip2":  # NaFlex masks its padding patches, which the graph cannot do
             patches = model.vision_model.embeddings.num_positions
             towers["image"] = (model.vision_model, patches, None if family == "siglip" else 0)
-        if family != "chinese_clip":  # a BERT, which normalises after each block
+        if family != "chinese_clip":  # its text tower is a BERT, whose blocks differ from the graph's
             length = self.tokenizer.length
             towers["text"] = (model.text_model, length, None if family == "clip" else length - 1)
-        for name, (tower, tokens, pooled) in towers.items():
-            if tower.encoder.config.hidden_act in ACTIVATIONS:
-                shape, causal = (_BATCH["cpu"][name], tokens), (family, name) == ("clip", "text")
-                weights, pooled = (
-                    f"{self.checkpoint.weights}/{name}/{len(tower.encoder.layers)}",
-                    pooled if self.pools else None,
-                )
+        for modality, (tower, tokens, pooled) in towers.items():
+            blocks = tower.encoder
+            if blocks.config.hidden_act in ACTIVATIONS:
                 tower.encoder = FusedBlocks(
-                    tower.encoder,
-                    weights,
-                    shape,
-                    partial(self._statistics, model, tower.encoder, name) if precision == "int8" else None,
-                    precision != "fp32" and has_bf16(),
-                    has_dot_products(),
-                    self.threads,
-                    causal,
-                    pooled,
+                    blocks,
+                    weights=f"{self.checkpoint.weights}/{modality}/{len(blocks.layers)}",
+                    shape=(_BATCH["cpu"][modality], tokens),
+                    int8=partial(self._statistics, model, blocks, modality) if precision == "int8" else None,
+                    bf16=precision != "fp32" and has_bf16(),
+                    dot_products=has_dot_products(),
+                    threads=self.threads,
+                    causal=(family, modality) == ("clip", "text"),
+                    pooled=pooled if self.pools else None,
                 )
         if precision != "fp32" and has_bf16() and family != "siglip2":
             embeddings = model.vision_model.embeddings
@@ -195,7 +194,7 @@ class Backbone:
     def _on_gpu(self, precision: str) -> Any:
         dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[precision]
         model = copy.deepcopy(self.reference).to("cuda", dtype)
-        # Patches leave their convolution transposed, and every residual sum after it would stay so.
+        # The patch convolution's output is transposed in memory. Every residual sum would inherit that slow layout.
         model.vision_model.embeddings.register_forward_hook(lambda module, inputs, output: output.contiguous())
         # Where Triton finds no C compiler, the blocks run uncompiled.
         torch._dynamo.config.suppress_errors = True

@@ -10,10 +10,10 @@ from typing import Any
 
 from filelock import FileLock
 
-from vaeclip import cache, storage
+from vaeclip import cache, hashing, storage
 from vaeclip.errors import DamagedFile, VaeclipError, redact
-from vaeclip.manifest import read_manifest
-from vaeclip.store.outputs import Output
+from vaeclip.manifest import EncoderIdentity, EncoderManifest, Files, read_manifest
+from vaeclip.store.outputs import open_output
 
 FAMILIES = ("clip", "chinese_clip", "siglip", "siglip2")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -50,8 +50,8 @@ class Checkpoint:
                 return config.get("image_processor", config)
         raise VaeclipError(f"The encoder {self.name} has no preprocessor_config.json. Save its processor beside it.")
 
-    def describe(self) -> dict[str, Any]:
-        return {"name": redact(self.name), "weights": self.weights, "family": self.family, "width": self.width}
+    def identity(self) -> EncoderIdentity:
+        return EncoderIdentity(name=redact(self.name), weights=self.weights, family=self.family, width=self.width)
 
 
 def find_checkpoint(name: str, weights: str | None = None) -> Checkpoint:
@@ -65,9 +65,7 @@ def find_checkpoint(name: str, weights: str | None = None) -> Checkpoint:
         folder = _download(name)
     else:
         raise VaeclipError(f"The encoder {name} is neither a folder nor a hub name. Point --encoder at one.")
-    checksums = {}
-    if (read_manifest(str(folder)) or {}).get("kind") == "encoder":
-        checksums = Output.open(str(folder), "encoder").manifest.get("files", {})  # refuses an unfinished one
+    checksums = _recorded_checksums(str(folder))
     if not (folder / "config.json").exists() or not _weight_files(folder):
         raise VaeclipError(f"The encoder {name} is not a transformers checkpoint: it lacks config.json or weights.")
     config = json.loads((folder / "config.json").read_bytes())
@@ -78,7 +76,7 @@ def find_checkpoint(name: str, weights: str | None = None) -> Checkpoint:
             f"The encoder {name} has no tokenizer files, such as tokenizer.json, so all texts would look alike to it. "
             "Save its tokenizer beside it."
         )
-    checkpoint = Checkpoint(name, folder, _fingerprint(_weight_files(folder), checksums), config)
+    checkpoint = Checkpoint(name, folder, _hash_weights(_weight_files(folder), checksums), config)
     if weights not in (None, checkpoint.weights):
         raise VaeclipError(
             f"The encoder {name} has other weights than the ones that this model or store was made with."
@@ -86,13 +84,21 @@ def find_checkpoint(name: str, weights: str | None = None) -> Checkpoint:
     return checkpoint
 
 
+def _recorded_checksums(folder: str) -> Files:
+    """An encoder that `finetune` wrote has checksums, and is refused if it is unfinished."""
+    manifest = read_manifest(folder)
+    if manifest is None or manifest.kind != "encoder":
+        return {}
+    return open_output(folder, EncoderManifest).manifest.files or {}
+
+
 def _weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
 
 
-def _fingerprint(files: list[Path], checksums: dict[str, str | None]) -> str:
+def _hash_weights(files: list[Path], checksums: Files) -> str:
     """Weights that `finetune` wrote are also checked against its `checksums`, whenever they are new or have changed."""
-    memo = cache.folder("weights") / storage.digest(
+    memo = cache.folder("weights") / hashing.digest(
         [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns, file.stat().st_ctime_ns) for file in files]
     )
     if memo.exists():
@@ -111,7 +117,7 @@ def _download(name: str) -> Path:
     """A hub model is fetched once. After that the hub is not contacted."""
     from huggingface_hub import snapshot_download
 
-    memo = cache.folder("hub") / storage.digest(name)
+    memo = cache.folder("hub") / hashing.digest(name)
     if memo.exists() and _weight_files(folder := Path(memo.read_text())):
         return folder
     try:
@@ -127,7 +133,7 @@ def _download(name: str) -> Path:
 
 def _copy(url: str) -> Path:
     files = {name: storage.stamp(entry) for name, entry in storage.visible(url).items() if entry["type"] == "file"}
-    folder = cache.folder(f"encoders/{storage.digest(redact(url), files)}")
+    folder = cache.folder(f"encoders/{hashing.digest(redact(url), files)}")
     with FileLock(f"{folder}.lock"):
         for name in files:
             if not (folder / name).exists():

@@ -58,7 +58,7 @@ def _large_image_thread(process: int) -> ThreadPoolExecutor:
 
 
 def _shrunk(image: Image.Image, at_least: int) -> Image.Image:
-    """A long strip is halved in any case, so that what follows has a quarter of its pixels."""
+    """Decode and shrink. A large strip is halved even below `at_least`, so that later copies of it stay small."""
     with closing(image):
         image.load()
         least = 2 if image.width * image.height > _LARGE_PIXELS else 1

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vaeclip.features.backbone import Backbone, copy_sharing_weights, features, load_model, run_tower
+from vaeclip.features.backbone import Backbone, copy_sharing_weights, load_model, modality_of, run_tower, unit_vectors
 from vaeclip.features.checkpoint import Checkpoint
 from vaeclip.features.pixels import Inputs, Preprocessor
 
@@ -14,8 +14,9 @@ def blocks_of(tower: Any) -> nn.ModuleList:
     return tower.encoder.layers if hasattr(tower.encoder, "layers") else tower.encoder.layer
 
 
-def towers_of(model: Any) -> tuple[Any, Any]:
-    return model.vision_model, model.text_model
+def towers_of(model: Any) -> dict[str, Any]:
+    """By modality."""
+    return {"image": model.vision_model, "text": model.text_model}
 
 
 class FrozenBlocks(Backbone):
@@ -30,7 +31,7 @@ class FrozenBlocks(Backbone):
     def _load(self) -> Any:
         model = load_model(self.checkpoint)
         model.vision_model.use_head = False
-        for tower in towers_of(model):
+        for tower in towers_of(model).values():
             del blocks_of(tower)[-self.layers :]
             tower.post_layernorm = tower.final_layer_norm = nn.Identity()
         return model
@@ -39,7 +40,7 @@ class FrozenBlocks(Backbone):
         return run_tower(self.model, self.preprocessor, batch).last_hidden_state.half().contiguous()
 
 
-class _Given(nn.Module):
+class _GivenHidden(nn.Module):
     """Stands where a tower's embeddings were, and returns what the frozen blocks gave."""
 
     hidden: Tensor
@@ -48,20 +49,26 @@ class _Given(nn.Module):
         return self.hidden
 
 
-class Trainable:
-    """The checkpoint's model with its top blocks, or all of it, open to training."""
+class TrainableEncoder:
+    """The checkpoint's model with its top blocks, or all of it, open to training.
 
-    def __init__(self, checkpoint: Checkpoint, layers: int | str, from_frozen: bool, mixed: bool, device: str) -> None:
+    With `from_hidden`, it is given what `FrozenBlocks` computed, and runs only the top blocks.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, layers: int | str, *, from_hidden: bool, mixed_precision: bool, device: str
+    ) -> None:
         # It stays in eval mode: dropout would make the gradients depend on the number of workers.
         self.model = load_model(checkpoint).requires_grad_(layers == "all").to(device)
-        self.preprocessor, self.device, self.mixed = Preprocessor(checkpoint), device, mixed
+        self.preprocessor, self.device, self.mixed_precision = Preprocessor(checkpoint), device, mixed_precision
         self.scale = min(100.0, self.model.logit_scale.exp().item())
-        self.running = copy_sharing_weights(self.model)
-        for tower in towers_of(self.running) if isinstance(layers, int) else ():
-            blocks_of(tower)[-int(layers) :].requires_grad_(True)
-            if from_frozen:
-                del blocks_of(tower)[: -int(layers)]
-                tower.embeddings, tower.pre_layrnorm = _Given(), nn.Identity()  # CLIP's spelling
+        self.running = copy_sharing_weights(self.model)  # this one is cut down, while `model` stays whole for saving
+        if isinstance(layers, int):
+            for tower in towers_of(self.running).values():
+                blocks_of(tower)[-layers:].requires_grad_(True)
+                if from_hidden:
+                    del blocks_of(tower)[:-layers]
+                    tower.embeddings, tower.pre_layrnorm = _GivenHidden(), nn.Identity()  # CLIP's spelling
 
     def parameters(self) -> dict[str, Tensor]:
         return {
@@ -71,11 +78,12 @@ class Trainable:
         }
 
     def __call__(self, batch: Inputs) -> Tensor:
-        """[B, width] unit vectors. With `from_frozen`, the batch has `hidden` in place of pixels."""
+        """[B, width] unit vectors. With `from_hidden`, the batch has `hidden` in place of pixels."""
         batch = {name: values.to(self.device) for name, values in batch.items()}
         if "hidden" in batch:
-            hidden, is_text = batch.pop("hidden").float(), "input_ids" in batch
-            towers_of(self.running)[is_text].embeddings.hidden = hidden
-            batch |= {} if is_text else {"pixel_values": hidden}
-        with torch.autocast(self.device.partition(":")[0], torch.bfloat16, enabled=self.mixed):
-            return features(self.running, self.preprocessor, batch)
+            hidden, modality = batch.pop("hidden").float(), modality_of(batch)
+            towers_of(self.running)[modality].embeddings.hidden = hidden
+            if modality == "image":
+                batch["pixel_values"] = hidden  # transformers insists on this argument, which `_GivenHidden` ignores
+        with torch.autocast(self.device.partition(":")[0], torch.bfloat16, enabled=self.mixed_precision):
+            return unit_vectors(self.running, self.preprocessor, batch)

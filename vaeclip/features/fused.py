@@ -11,14 +11,14 @@ from filelock import FileLock
 from torch import nn
 from transformers.modeling_outputs import BaseModelOutput
 
-from vaeclip import cache, storage
+from vaeclip import cache, hashing
 from vaeclip.features import graph, probes
 
 
 def graph_version() -> str:
     """Changes with anything but the weights that a compiled graph depends on."""
     source = [Path(str(module.__file__)).read_text("utf-8") for module in (graph, probes)]
-    return storage.digest(source, ov.__version__, sorted(torch.cpu.get_capabilities().items()))
+    return hashing.digest(source, ov.__version__, sorted(torch.cpu.get_capabilities().items()))
 
 
 class FusedBlocks(nn.Module):
@@ -27,6 +27,7 @@ class FusedBlocks(nn.Module):
     def __init__(
         self,
         blocks: Any,
+        *,
         weights: str,
         shape: tuple[int, int],
         int8: Callable[[], probes.Statistics] | None,
@@ -36,6 +37,7 @@ class FusedBlocks(nn.Module):
         causal: bool,
         pooled: int | None,
     ) -> None:
+        """`weights` names the blocks in the cache. `int8` gives the statistics for an int8 graph, if one is wanted."""
         super().__init__()
         options = {
             "NUM_STREAMS": threads,
@@ -44,8 +46,10 @@ class FusedBlocks(nn.Module):
             "ENABLE_CPU_PINNING": False,  # several actors may share a machine
             "ENABLE_HYPER_THREADING": True,
         }
-        key = storage.digest(weights, shape, bool(int8), bf16, dot_products, causal, pooled, threads, graph_version())
-        path = cache.folder("compiled") / f"{key}.blob"
+        digest = hashing.digest(
+            weights, shape, bool(int8), bf16, dot_products, causal, pooled, threads, graph_version()
+        )
+        path = cache.folder("compiled") / f"{digest}.blob"
         core = ov.Core()
         with FileLock(f"{path}.lock"):
             if path.exists():
@@ -65,7 +69,7 @@ class FusedBlocks(nn.Module):
 
 
 class ProbeAttention(nn.Module):
-    """SigLIP pools with one learned query. So project that query and the pooled result, and not every token."""
+    """SigLIP's attention pooling, made cheaper. It has one fixed query, so no token needs a key or a value."""
 
     def __init__(self, head: Any) -> None:
         super().__init__()

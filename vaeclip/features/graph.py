@@ -80,14 +80,14 @@ def polynomial_gelu(x: Any) -> Any:
 
 
 def _balanced(statistics: Statistics | None, *layers: torch.nn.Linear) -> _Layer:
-    """Layers with one input, as one layer. The scale minimises the product of the inputs' and the weights' norms."""
+    """Join layers that share an input, and scale each channel so that inputs and weights have a like range in it."""
     weight, bias = map(np.concatenate, zip(*map(_parameters, layers)))
     if statistics is None:
         return _Layer(weight, bias, np.ones_like(weight[0]), np.zeros_like(weight[0]))
     mean, deviation = statistics[layers[0]]
-    # A channel that was quiet on the probes need not be quiet on every post.
-    reach, deviation = (each + 0.05 * each.mean() + 1e-12 for each in (np.linalg.norm(weight, axis=0), deviation))
-    gain = np.sqrt(reach / deviation)
+    # A channel that was small on the probes may be large on some post, so both sizes get a floor.
+    weight_norm, deviation = (each + 0.05 * each.mean() + 1e-12 for each in (np.linalg.norm(weight, axis=0), deviation))
+    gain = np.sqrt(weight_norm / deviation)
     gain /= np.median(gain)
     return _Layer(weight / gain, bias + weight @ mean, gain, -mean * gain)
 
@@ -141,13 +141,15 @@ def _int8_linear(x: Any, weight: np.ndarray, bias: np.ndarray, dot_products: boo
         op.maximum(op.reduce_max(x, [2], True), op.negative(op.reduce_min(x, [2], True))), _constant(1e-6)
     )
     product = (_by_dot_products if dot_products else _by_pairs)(op.multiply(x, op.divide(_constant(1), peak)), weight)
-    # OpenVINO keeps in fp32 whatever reaches the output by no matrix product. That is right for the residual stream,
-    # but through `peak` it would take in this layer's whole input.
+    # OpenVINO keeps a value in fp32 if it reaches the output without passing a matrix product. Through `peak`, that
+    # would apply to this layer's whole input. Multiplying `peak` by a 1 x 1 matrix prevents it.
     return op.add(op.multiply(product, op.matmul(peak, _constant([[1]]), False, True)), _constant(bias))
 
 
 def _by_dot_products(x: Any, weight: np.ndarray) -> Any:
-    return op.matmul(_whole_inputs(x), _whole_weights(weight, np.abs(weight).max(1, keepdims=True)), False, True)
+    return op.matmul(
+        _quantised_inputs(x), _quantised_weights(weight, np.abs(weight).max(1, keepdims=True)), False, True
+    )
 
 
 def _by_pairs(x: Any, weight: np.ndarray) -> Any:
@@ -158,18 +160,18 @@ def _by_pairs(x: Any, weight: np.ndarray) -> Any:
     batch, tokens, width = x.output(0).shape
     pairs = np.add.reduceat(weight, np.arange(0, width, 2), axis=1)
     largest = np.abs(np.hstack([weight, pairs])).max(1, keepdims=True)
-    picture = op.transpose(op.reshape(x, [1, 1, batch * tokens, width], False), [0, 3, 1, 2])
-    kernel = _whole_weights(weight[..., None, None], largest[..., None, None])
-    product = op.convolution(_whole_inputs(picture), kernel, [1, 1], [0, 0], [0, 0], [1, 1])
+    as_image = op.transpose(op.reshape(x, [1, 1, batch * tokens, width], False), [0, 3, 1, 2])
+    kernel = _quantised_weights(weight[..., None, None], largest[..., None, None])
+    product = op.convolution(_quantised_inputs(as_image), kernel, [1, 1], [0, 0], [0, 0], [1, 1])
     return op.reshape(op.transpose(product, [0, 2, 3, 1]), [batch, tokens, -1], False)
 
 
-def _whole_inputs(x: Any) -> Any:
+def _quantised_inputs(x: Any) -> Any:
     low, high = _constant(-128 / 127), _constant(1)
     return op.fake_quantize(x, low, high, low, high, 256)
 
 
-def _whole_weights(weight: np.ndarray, largest: np.ndarray) -> Any:
+def _quantised_weights(weight: np.ndarray, largest: np.ndarray) -> Any:
     step = largest.clip(1e-12) / 127
     return op.multiply(op.convert(op.constant(np.round(weight / step).astype(np.int8)), np.float32), _constant(step))
 

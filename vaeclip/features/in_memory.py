@@ -16,21 +16,22 @@ from vaeclip import storage
 from vaeclip.corpus.columns import assign_roles
 from vaeclip.corpus.images import fetch
 from vaeclip.corpus.posts import clean_text
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError
 from vaeclip.features.backbone import Backbone
 from vaeclip.features.checkpoint import find_checkpoint
 from vaeclip.features.post_encoder import DecodedPost, PostEncoder, decode_all
-from vaeclip.settings import CorpusSettings
 
 _POSTS_AT_ONCE = 512
 _HOW_TO_GIVE = "Give a DataFrame of posts, or a list of texts and a list of images with one entry a post."
 
 
 class InMemoryEncoder:
-    def __init__(self, encoder: dict[str, Any]) -> None:
-        checkpoint = find_checkpoint(encoder["name"], encoder["weights"])
+    def __init__(self, name: str, weights: str | None, trained_in: str) -> None:
+        """`trained_in` is the precision of the model's store. Only fp32 is kept, as only that runs on every machine."""
+        checkpoint = find_checkpoint(name, weights)
         device = "cuda" if torch.cuda.is_available() else "cpu"
-        precision = "fp32" if encoder["precision"] == "fp32" else "auto"  # the one that every machine can run
+        precision = "fp32" if trained_in == "fp32" else "auto"
         self.encode = PostEncoder(Backbone(checkpoint, precision, device, torch.get_num_threads()))
 
     def __call__(self, posts: list[tuple[Any, Any]]) -> list[pa.Table]:
@@ -41,7 +42,8 @@ class InMemoryEncoder:
         texts = [None if _is_blank(text) else clean_text(str(text)) for text, _ in posts]
         cells = (cell if isinstance(cell, list | tuple | np.ndarray) else [cell] for _, cell in posts)
         images = [[image for image in cell if not _is_blank(image)] for cell in cells]
-        sources = (((post, at), _content(image)) for post, some in enumerate(images) for at, image in enumerate(some))
+        by_place = {(post, at): image for post, some in enumerate(images) for at, image in enumerate(some)}
+        sources = ((place, _content(image)) for place, image in by_place.items())
         decoded = decode_all(self.encode.backbone.preprocessor, sources, self.encode.backbone.threads)
         contents = [
             DecodedPost.of(text, [decoded[post, at] for at in range(len(images[post]))])

@@ -11,7 +11,7 @@ from torch.nn.functional import interpolate
 
 from vaeclip.features.checkpoint import Checkpoint
 from vaeclip.features.decode import as_seen, decode
-from vaeclip.store.parts import image_hash
+from vaeclip.store.columns import content_hash
 
 Inputs = dict[str, torch.Tensor]
 # Decoding a JPEG at less than this multiple of the encoder's input size moves embeddings past the fidelity bar.
@@ -36,6 +36,7 @@ class Preprocessor:
         self.mode = "bilinear" if self.config.get("resample", 3) == Image.Resampling.BILINEAR else "bicubic"
         self.side: int = checkpoint.config.get("vision_config", {}).get("image_size", 224)
         size = self.config.get("size", {} if siglip else self.side)
+        # With a shortest edge, an image is scaled to that and cropped. Without, it is squeezed into the square.
         self.shortest_edge = size if isinstance(size, int) else size.get("shortest_edge")
         if not self.config.get("do_center_crop", not siglip):
             self.shortest_edge = None
@@ -55,7 +56,7 @@ class Preprocessor:
         inputs = {"pixel_values": pixels}
         if self.patcher:
             inputs = {name: batch[0] for name, batch in self.patcher([image], return_tensors="pt").items()}
-        return DecodedImage(image_hash(content), perceptual_hash(pixels), inputs)
+        return DecodedImage(content_hash(content), perceptual_hash(pixels), inputs)
 
     def _resize(self, image: Image.Image) -> torch.Tensor:
         """[side, side, 3] uint8"""
@@ -80,7 +81,7 @@ class Preprocessor:
 
 
 def _as_tensor(image: Image.Image) -> torch.Tensor:
-    """[height, width, 3 or 4]. Pillow pads RGB to four bytes, and lends an image that lies unbroken in one block."""
+    """[height, width, 3 or 4]. An image that Pillow keeps in one block is shared without a copy, as RGB and padding."""
     if 4 * image.width * image.height > Image.core.get_block_size() or Image.core.get_alignment() > 4:
         return torch.from_numpy(np.array(image))
     return torch.from_dlpack(pa.array(image).values).view(image.height, image.width, 4)

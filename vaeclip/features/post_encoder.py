@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,14 +12,14 @@ from PIL import Image
 from vaeclip.features.backbone import Backbone
 from vaeclip.features.decode import UnusableImage
 from vaeclip.features.pixels import DecodedImage, Inputs, Preprocessor
-from vaeclip.store.parts import embedding_column, text_hash
+from vaeclip.store.columns import embedding_column, text_hash
 from vaeclip.threads import map_on_cores
 
 MAX_TEXT_CHARACTERS = 200_000
 MAX_IMAGES_A_POST = 100
 _REMEMBERED = 50_000  # embeddings that one encoder keeps, to encode repeats once
 
-Decoded = DecodedImage | str  # a picture, or the status that says why there is none
+Decoded = DecodedImage | str  # an image, or the status that says why there is none
 
 
 def decode_all(
@@ -39,7 +39,7 @@ class DecodedPost:
     """What can be used of one post."""
 
     text: str | None
-    pictures: list[DecodedImage]
+    images: list[DecodedImage]
     status: str
 
     @classmethod
@@ -50,8 +50,8 @@ class DecodedPost:
         if not text or len(text) > MAX_TEXT_CHARACTERS:
             faults.add("text_too_long" if text else "no_text")
             text = None
-        pictures = {image.hash: image for image in images[:MAX_IMAGES_A_POST] if isinstance(image, DecodedImage)}
-        return cls(text, list(pictures.values()), ",".join(sorted(faults)) or "ok")
+        distinct = {image.hash: image for image in images[:MAX_IMAGES_A_POST] if isinstance(image, DecodedImage)}
+        return cls(text, list(distinct.values()), ",".join(sorted(faults)) or "ok")
 
 
 class PostEncoder:
@@ -59,31 +59,32 @@ class PostEncoder:
 
     def __init__(self, backbone: Backbone) -> None:
         self.backbone = backbone
-        self.known: OrderedDict[str, np.ndarray] = OrderedDict()
+        self.cache: OrderedDict[str, np.ndarray] = OrderedDict()
         self.lock = threading.Lock()
 
     def remember(self, part: pa.Table) -> None:
         """Learn the embeddings in a part of a store, to reuse them."""
-        images = zip(map(_image_key, part["image_hashes"].to_pylist()), part["image_embedding"])
-        texts = zip(map(_text_key, part["text_hash"].to_pylist()), part["text_embedding"])
+        images = zip(map(_image_cache_key, part["image_hashes"].to_pylist()), part["image_embedding"])
+        texts = zip(map(_text_cache_key, part["text_hash"].to_pylist()), part["text_embedding"])
         self._keep({key: vector.values.to_numpy().copy() for key, vector in (*images, *texts) if key})
 
     def __call__(self, posts: list[DecodedPost]) -> dict[str, pa.Array]:
         """The store's columns of status, embeddings and hashes."""
         text_hashes = [text_hash(post.text) for post in posts]
-        image_hashes = [[picture.hash for picture in post.pictures] for post in posts]
-        text_keys, image_keys = list(map(_text_key, text_hashes)), list(map(_image_key, image_hashes))
+        image_hashes = [[image.hash for image in post.images] for post in posts]
+        text_keys, image_keys = list(map(_text_cache_key, text_hashes)), list(map(_image_cache_key, image_hashes))
         vectors = self._recall([*text_keys, *image_keys])
 
+        # Only what the cache lacks is encoded. A post's several images are encoded one by one, and then pooled.
         texts = {key: post.text or "" for key, post in zip(text_keys, posts) if key and key not in vectors}
         vectors |= self._encode(dict(zip(texts, self.backbone.tokenizer(list(texts.values())))))
-        new = {key: post.pictures for key, post in zip(image_keys, posts) if key and key not in vectors}
-        singles = {_image_key([picture.hash]): picture for pictures in new.values() for picture in pictures}
+        new = {key: post.images for key, post in zip(image_keys, posts) if key and key not in vectors}
+        singles = {_image_cache_key([image.hash]): image for images in new.values() for image in images}
         vectors |= self._recall(singles)
-        vectors |= self._encode({key: [(picture.inputs, 1)] for key, picture in singles.items() if key not in vectors})
-        for key, pictures in new.items():
-            if len(pictures) > 1:
-                vectors[key] = pool(np.array([vectors[_image_key([p.hash])] for p in pictures]), [1] * len(pictures))
+        vectors |= self._encode({key: [(image.inputs, 1)] for key, image in singles.items() if key not in vectors})
+        for key, images in new.items():
+            if len(images) > 1:
+                vectors[key] = pool(np.array([vectors[_image_cache_key([p.hash])] for p in images]), [1] * len(images))
         self._keep(vectors)
 
         width = self.backbone.checkpoint.width
@@ -92,23 +93,24 @@ class PostEncoder:
             "image_embedding": embedding_column(list(map(vectors.get, image_keys)), width),
             "text_embedding": embedding_column(list(map(vectors.get, text_keys)), width),
             "image_hashes": pa.array(image_hashes, pa.list_(pa.string())),
-            "image_phashes": pa.array([[p.phash for p in post.pictures] for post in posts], pa.list_(pa.int64())),
+            "image_phashes": pa.array([[p.phash for p in post.images] for post in posts], pa.list_(pa.int64())),
             "text_hash": pa.array(text_hashes, pa.string()),
         }
 
     def _recall(self, keys: Iterable[str]) -> dict[str, np.ndarray]:
         with self.lock:
-            return {key: self.known[key] for key in keys if key in self.known}
+            return {key: self.cache[key] for key in keys if key in self.cache}
 
     def _keep(self, vectors: dict[str, np.ndarray]) -> None:
         with self.lock:
             for key, vector in vectors.items():
-                self.known[key] = vector
-                self.known.move_to_end(key)
-            while len(self.known) > _REMEMBERED:
-                self.known.popitem(last=False)
+                self.cache[key] = vector
+                self.cache.move_to_end(key)
+            while len(self.cache) > _REMEMBERED:
+                self.cache.popitem(last=False)
 
-    def _encode(self, wanted: dict[str, list[tuple[Inputs, int]]]) -> dict[str, np.ndarray]:
+    def _encode(self, wanted: Mapping[str, Sequence[tuple[Inputs, int]]]) -> dict[str, np.ndarray]:
+        """Each item is one or more inputs with their weights, such as the windows of a text."""
         vectors = self.backbone([inputs for pieces in wanted.values() for inputs, _ in pieces])
         pooled, start = {}, 0
         for key, pieces in wanted.items():
@@ -117,11 +119,11 @@ class PostEncoder:
         return pooled
 
 
-def _image_key(hashes: list[str]) -> str:
+def _image_cache_key(hashes: list[str]) -> str:
     return "image " + " ".join(hashes) if hashes else ""
 
 
-def _text_key(hashed: str | None) -> str:
+def _text_cache_key(hashed: str | None) -> str:
     return f"text {hashed}" if hashed else ""
 
 

@@ -24,7 +24,7 @@ class Probes:
 
         return {
             "image": [preprocessor(Image.fromarray(getattr(skimage.data, name)())).inputs for name in self.photos],
-            "text": [windows[0][0] for windows in tokenizer(list(self.texts))],
+            "text": [windows[0].inputs for windows in tokenizer(list(self.texts))],
         }
 
 

@@ -2,20 +2,22 @@
 
 import posixpath
 from dataclasses import dataclass
-from typing import Any
 
 import pyarrow as pa
 
-from vaeclip import storage
+from vaeclip import hashing, storage
 from vaeclip.corpus.images import fetch
+from vaeclip.corpus.posts import STORED_FIELDS
 from vaeclip.errors import VaeclipError
 from vaeclip.features.backbone import Backbone
 from vaeclip.features.checkpoint import find_checkpoint
-from vaeclip.features.cues import CUES, CUES_FILE
+from vaeclip.features.cues import write_cues
 from vaeclip.features.pixels import Preprocessor
 from vaeclip.features.post_encoder import MAX_IMAGES_A_POST, DecodedPost, PostEncoder, decode_all
-from vaeclip.store.parts import EMBEDDINGS, HASHES, read_part, summarise, write_part
-from vaeclip.store.staging import Task, read_staged
+from vaeclip.store.columns import EMBEDDINGS, HASHES
+from vaeclip.store.parts import read_part, summarise_store_part, write_part
+from vaeclip.store.resume import WrittenPart
+from vaeclip.store.staging import EncodedShard, Task, read_staged
 from vaeclip.store.writer import in_draft
 
 
@@ -25,7 +27,7 @@ class DecodedShard:
     part: str
     images_gone: int  # since the corpus was read
     posts: pa.Table
-    contents: list[DecodedPost]
+    decoded: list[DecodedPost]
 
 
 class ShardDecoder:
@@ -39,17 +41,15 @@ class ShardDecoder:
         _refuse_rewritten(task)
         decoded = decode_all(self.preprocessor, fetch(task.root, wanted), self.threads)
         _refuse_rewritten(task)
-        contents = [
-            DecodedPost.of(
-                text, [decoded.get(name, "too_many_images") for name in names] + ["image_missing"] * len(lost)
-            )
-            for text, names, lost in zip(posts["text"].to_pylist(), found, missing)
-        ]
+        contents = []
+        for text, names, lost in zip(posts["text"].to_pylist(), found, missing):
+            images = [decoded.get(name, "too_many_images") for name in names]
+            contents.append(DecodedPost.of(text, images + ["image_missing"] * len(lost)))
         part = task.part
         if gone := {name for name, image in decoded.items() if image == "image_missing"}:
             # These went after the corpus was read. Under another name, the part is redone if they come back.
             stem, suffix = posixpath.splitext(part)
-            part = stem + storage.digest(sorted(gone)) + suffix
+            part = stem + hashing.digest(sorted(gone)) + suffix
             missing = [lost + [name for name in names if name in gone] for names, lost in zip(found, missing)]
             found = [[name for name in names if name not in gone] for names in found]
             for column, values in (("images", found), ("missing_images", missing)):
@@ -58,39 +58,36 @@ class ShardDecoder:
 
 
 def _refuse_rewritten(task: Task) -> None:
-    """Places in a file that has been written again would give other posts' images."""
+    """Images are read from a tar or Parquet file by position. In a rewritten file, those are other posts' images."""
     for name, stamp in task.shard.containers.items():
         if storage.current_stamp(url := f"{task.root}/{name}") != stamp:
             raise VaeclipError(f"{url} changed while the job ran. Run the same command again; finished work is kept.")
 
 
 class ShardEncoder:
-    """Takes a decoded shard, or decodes one itself."""
+    """Takes a decoded shard, or decodes one itself. `node` is recorded with each part that it writes."""
 
-    def __init__(self, encoder: str, weights: str, precision: str, device: str, threads: int) -> None:
+    def __init__(self, encoder: str, weights: str, precision: str, device: str, threads: int, node: str | None) -> None:
+        self.node = node
         self.decode = ShardDecoder(encoder, weights, threads)
         self.encode = PostEncoder(Backbone(find_checkpoint(encoder, weights), precision, device, threads))
 
-    def __call__(self, given: Task | DecodedShard) -> dict[str, Any]:
+    def __call__(self, given: Task | DecodedShard) -> EncodedShard:
         shard = self.decode(given) if isinstance(given, Task) else given
         task, posts = shard.task, shard.posts
         for url, checksum in task.reusable.items():
             self.encode.remember(read_part(url, EMBEDDINGS + HASHES, checksum))
         if task.writes_cues:
-            self._write_cues(task.draft)
-        columns = {
-            name: posts[name] for name in ("id", "text", "label", "split", "group", "key", "images", "missing_images")
-        }
-        columns |= self.encode(shard.contents)
+            write_cues(task.draft, self._embed_phrases)
+
+        columns = {name: posts[name] for name in STORED_FIELDS} | self.encode(shard.decoded)
         for name in task.carried:
             columns[name] = posts[name] if name in posts.column_names else pa.nulls(len(posts), pa.string())
         part = pa.table(columns, metadata={"precision": self.encode.backbone.precision})
         checksum = write_part(task.target if shard.part == task.part else in_draft(task.draft, shard.part), part)
-        return summarise(shard.part, part) | {"checksum": checksum, "planned": task.part, "gone": shard.images_gone}
+        entry = summarise_store_part(shard.part, part).model_copy(update={"node": self.node})
+        return EncodedShard(task.part, WrittenPart(entry, checksum), shard.images_gone)
 
-    def _write_cues(self, folder: str) -> None:
-        def embedded(phrases: list[str]) -> dict[str, list[float]]:
-            vectors = self.encode([DecodedPost.of(phrase, []) for phrase in phrases])["text_embedding"]
-            return dict(zip(phrases, vectors.cast(pa.list_(pa.float32())).to_pylist()))
-
-        storage.write_json(f"{folder}/{CUES_FILE}", {kind: embedded(phrases) for kind, phrases in CUES.items()})
+    def _embed_phrases(self, phrases: list[str]) -> list[list[float]]:
+        vectors = self.encode([DecodedPost.of(phrase, []) for phrase in phrases])["text_embedding"]
+        return vectors.cast(pa.list_(pa.float32())).to_pylist()

@@ -1,6 +1,7 @@
 """Texts to windows of tokens, in the form that each family was trained on."""
 
 import threading
+from typing import NamedTuple
 
 import torch
 from transformers import AutoTokenizer
@@ -12,6 +13,11 @@ from vaeclip.features.pixels import Inputs
 # Chinese-CLIP's BERT has 512 positions, but it was trained on 52.
 _CHINESE_CLIP_TOKENS = 52
 _FEWEST_WORDS = 5
+
+
+class Window(NamedTuple):
+    inputs: Inputs
+    tokens: int  # how many of the text's own it holds, which is its weight in the text's embedding
 
 
 class WindowTokenizer:
@@ -29,13 +35,14 @@ class WindowTokenizer:
         positions = checkpoint.config.get("text_config", {}).get("max_position_embeddings", 64 if self.siglip else 77)
         self.length = min(positions, _CHINESE_CLIP_TOKENS) if checkpoint.family == "chinese_clip" else positions
         self.masked = checkpoint.family == "chinese_clip"  # CLIP's causal attention never sees its padding
+        # The special tokens around a text are found by tokenising one letter with and without them.
         bare = self.tokenizer("a", add_special_tokens=False)["input_ids"]
         framed = self.tokenizer("a")["input_ids"]
         start = next(at for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
         self.prefix, self.suffix = framed[:start], framed[start + len(bare) :]
 
-    def __call__(self, texts: list[str]) -> list[list[tuple[Inputs, int]]]:
-        """For each text, its windows and the number of the text's own tokens in each."""
+    def __call__(self, texts: list[str]) -> list[list[Window]]:
+        """The windows of each text."""
         if not texts:
             return []
         with self.lock:
@@ -46,9 +53,9 @@ class WindowTokenizer:
             for ids in encoded["input_ids"]
         ]
 
-    def _window(self, ids: list[int]) -> tuple[Inputs, int]:
+    def _window(self, ids: list[int]) -> Window:
         framed = self.prefix + ids + self.suffix
         inputs = {"input_ids": torch.tensor(framed + [self.tokenizer.pad_token_id] * (self.length - len(framed)))}
         if self.masked:
             inputs["attention_mask"] = (torch.arange(self.length) < len(framed)).long()
-        return inputs, len(ids) or 1
+        return Window(inputs, len(ids) or 1)

@@ -1,1 +1,1 @@
-"""One module a command. Only this package imports Ray or MLflow."""
+"""One module a command. Each reads from top to bottom as its data flows."""

@@ -6,9 +6,9 @@ from typing import Any
 from vaeclip import storage
 from vaeclip.corpus.synthetic import write_demo_corpus
 from vaeclip.jobs.run import run_steps
+from vaeclip.jobs.settings import DemoSettings, RunSettings
 from vaeclip.runtime import console
 from vaeclip.runtime.tracking import UI_COMMAND
-from vaeclip.settings import DemoSettings, RunSettings
 
 
 def demo(out: storage.PathLike = "vaeclip-demo", **settings: Any) -> dict[str, Any]:

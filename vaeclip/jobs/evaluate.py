@@ -3,15 +3,16 @@
 from typing import Any
 
 from vaeclip import storage
+from vaeclip.corpus.label_tables import label_files
 from vaeclip.corpus.labels import describe_classes
+from vaeclip.errors import VaeclipError
 from vaeclip.evaluation.metrics import describe_gap
-from vaeclip.jobs.models import open_model, read_card
-from vaeclip.jobs.train import label_inputs
+from vaeclip.jobs.settings import EvaluateSettings
 from vaeclip.runtime import console
+from vaeclip.runtime.registry import open_model
 from vaeclip.runtime.tracking import tracked
-from vaeclip.settings import EvaluateSettings
 from vaeclip.store.labelled import find_labelled
-from vaeclip.store.parts import Store, total
+from vaeclip.store.reader import Store
 from vaeclip.store.writer import writing
 
 
@@ -19,31 +20,34 @@ def evaluate(
     store: storage.PathLike, model: storage.PathLike, out: storage.PathLike, **settings: Any
 ) -> dict[str, Any]:
     """Measure `model` on the posts of `store` that it was not trained on. Returns what metrics.json holds."""
-    chosen = EvaluateSettings.of(settings)
-    opened, out = Store(store), storage.absolute(out)
-    ours = open_model(model, chosen.allow_fusion)
-    other = open_model(chosen.against, chosen.allow_fusion) if chosen.against else None
-    if chosen.slice_by:
-        opened.column(chosen.slice_by)
-    for each in filter(None, (ours, other)):
-        opened.check_encoder(each)
-    classes = read_card(ours)["classes"]
-    labelled = find_labelled(opened, chosen) if classes else None
+    chosen, opened, out = EvaluateSettings.of(settings), Store(store), storage.absolute(out)
+    ours = open_model(model, chosen)
+    rival = open_model(chosen.against, chosen) if chosen.against else None
+    slice_by = opened.column(chosen.slice_by) if chosen.slice_by else None
+    models = [ours, rival] if rival else [ours]
+    for each in models:
+        opened.check_encoder(each.output)
+    if rival and rival.card.classes != ours.card.classes:
+        raise VaeclipError(f"The models have different classes: {ours.card.classes} and {rival.card.classes}.")
+    labelled = None if ours.card.is_matcher_only else find_labelled(opened, chosen)
+
     job = {
-        "store": opened.fingerprint,
-        "model": ours.manifest["id"],
+        "store": opened.digest,
+        "model": ours.id,
         "labels": chosen.labels and storage.absolute(chosen.labels),
-        "against": other and other.manifest["id"],
+        "against": rival and rival.id,
     }
     # `run` keeps its report beside its store and its model, which have manifests of their own.
-    inputs = {opened.url, ours.url, other.url if other else None} - {f"{out}/store", f"{out}/model"}
-    with writing(out, "evaluation", job, chosen.overwrite, [*inputs, *label_inputs(chosen)]) as writer:
-        from vaeclip.evaluation.assessment import assess
-        from vaeclip.evaluation.report import report_page
+    inputs = {opened.url, *(each.url for each in models)} - {f"{out}/store", f"{out}/model"}
+    with writing(out, "evaluation", job, chosen.overwrite, [*inputs, *label_files(chosen)]) as writer:
+        from vaeclip.evaluation.detection import evaluate_classifier
+        from vaeclip.evaluation.retrieval import evaluate_matcher
 
-        assessment = assess(opened, labelled, ours, other, chosen)
-        metrics = assessment.metrics
-        storage.write(f"{writer.draft}/report.html", report_page(assessment))
+        if labelled:
+            metrics, report = evaluate_classifier(opened, labelled, ours, rival, slice_by)
+        else:
+            metrics, report = evaluate_matcher(opened, ours, rival)
+        storage.write(f"{writer.draft}/report.html", report)
         storage.write_json(f"{writer.draft}/metrics.json", metrics)
         writer.publish()
         with tracked("evaluate") as run:
@@ -51,15 +55,18 @@ def evaluate(
             run.log_metrics(metrics)
             for name in ("metrics.json", "report.html"):
                 run.log_file(f"{out}/{name}")
-    for note in labelled.notes if labelled else ():
-        console.say(note)
-    (_show_retrieval if "retrieval" in metrics else _show_detection)(metrics)
-    if gaps := metrics.get("threshold_gaps"):
-        console.say(describe_gap(gaps[0]))
-    if run.name == "evaluate":  # as a step of another job, these have been said
-        if classes:
-            console.say(describe_classes(classes))
-        console.show_counts("Status", total(opened.manifest["parts"], "status"))
+
+    is_whole_job = run.name == "evaluate"  # as a step of another job, the classes and statuses have been shown
+    if labelled:
+        for note in labelled.notes:
+            console.say(note)
+        _show_detection(metrics)
+        if is_whole_job:
+            console.say(describe_classes(ours.card.classes))
+    else:
+        _show_retrieval(metrics)
+    if is_whole_job:
+        console.show_counts("Status", opened.status_counts())
     left_out = metrics["left_out"]
     console.say(
         f"{metrics['leakage']['any']:.0%} of these posts have a near-copy in train. Left out: "
@@ -72,12 +79,12 @@ def evaluate(
 def _show_detection(metrics: dict[str, Any]) -> None:
     def cell(figures: dict[str, Any], name: str) -> str | None:
         interval = figures["intervals"][name]
-        spread = f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
-        return None if figures[name] is None else f"{figures[name]:.3f}{spread}"
+        bounds = f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
+        return None if figures[name] is None else f"{figures[name]:.3f}{bounds}"
 
     rows = {"model": metrics}
-    if len(forms := metrics["slices"]["modality"]) > 1:
-        rows |= {f"  {name}": figures for name, figures in forms.items()}
+    if len(modalities := metrics["slices"]["modality"]) > 1:
+        rows |= {f"  {name}": figures for name, figures in modalities.items()}
     rows |= {f"baseline: {name}": figures for name, figures in metrics["baselines"].items()}
     if against := metrics.get("against"):
         rows |= {"other model": against["other"], "model - other": against["difference"] | {"n": metrics["n"]}}
@@ -85,14 +92,14 @@ def _show_detection(metrics: dict[str, Any]) -> None:
         ("", "posts", "accuracy (95%)", "AUC (95%)"),
         [(name, f"{row['n']:,}", cell(row, "accuracy"), cell(row, "auc")) for name, row in rows.items()],
     )
+    if gaps := metrics["threshold_gaps"]:
+        console.say(describe_gap(gaps[0]))
 
 
 def _show_retrieval(metrics: dict[str, Any]) -> None:
+    def cells(figures: dict[str, Any]) -> list[str]:
+        return [" / ".join(f"{value:.1f}" for value in recalls.values()) for recalls in figures["retrieval"].values()]
+
     rows = {"model": metrics} | metrics["baselines"] | metrics.get("against", {})
-    console.show_table(
-        ("R@1 / R@5 / R@10", "image to text", "text to image"),
-        [
-            (name, *(" / ".join(f"{value:.1f}" for value in values.values()) for values in row["retrieval"].values()))
-            for name, row in rows.items()
-        ],
-    )
+    header = ("R@1 / R@5 / R@10", "image to text", "text to image")
+    console.show_table(header, [(name, *cells(figures)) for name, figures in rows.items()])

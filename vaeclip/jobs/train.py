@@ -1,83 +1,86 @@
 """`vaeclip train`: store -> selected and split posts -> both stages on Ray Train -> a saved model."""
 
 import hashlib
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from vaeclip import storage
-from vaeclip.corpus.sources import find_sources
+from vaeclip import hashing, storage
+from vaeclip.corpus.label_tables import label_files
+from vaeclip.detector.card import POSTS, WEIGHTS, SavedModel
+from vaeclip.detector.settings import LoadSettings, ModelSettings
 from vaeclip.errors import DamagedFile
-from vaeclip.jobs import cluster
-from vaeclip.jobs.models import log_model
-from vaeclip.plugins import refuse_unfindable_fusion
+from vaeclip.evidence.settings import EvidenceSettings
+from vaeclip.jobs.settings import TrainSettings
+from vaeclip.manifest import ModelManifest
 from vaeclip.runtime import console
-from vaeclip.runtime.tracking import Run, tracked
-from vaeclip.settings import LabelSettings, ModelSettings, TrainSettings
-from vaeclip.store.outputs import Output
-from vaeclip.store.parts import Store, total, write_part
+from vaeclip.runtime.placement import Placement, Step, place, place_on_ray
+from vaeclip.runtime.registry import log_model
+from vaeclip.runtime.tracking import Run, showing_epochs, tracked
+from vaeclip.store.parts import write_part
+from vaeclip.store.reader import Store
 from vaeclip.store.writer import Writer, writing
 
+# These load torch, which must wait until the arguments have been checked.
 if TYPE_CHECKING:
-    import pyarrow as pa
-
-    from vaeclip.detector import Detector
-    from vaeclip.training.selection import Selection
-
-_SMALL_POSTS = 5000
+    from vaeclip.detector.api import Detector
+    from vaeclip.training.loop import Loop
+    from vaeclip.training.selection import Selected, Selection
 
 
-def train(store: storage.PathLike, out: storage.PathLike, **settings: Any) -> "Detector":
-    """Train a detector on the labelled posts of `store`, or the matcher alone if it has none, and save it in `out`."""
-    chosen, opened = TrainSettings.of(settings), Store(store)
-    selection, posts, job = prepare(opened, chosen)
-    inputs = [opened.url, *label_inputs(chosen)]
-    with writing(storage.absolute(out), "model", job, chosen.overwrite, inputs) as writer, tracked("train") as run:
-        run.log_settings({"store": opened.url, "model": writer.url} | chosen.model_dump())
+def train(
+    store: storage.PathLike, out: storage.PathLike, *, callbacks: Sequence[Any] = (), **settings: Any
+) -> "Detector":
+    """Train a detector on the labelled posts of `store`, or the matcher alone if it has none, and save it in `out`.
+
+    `callbacks` are `ray.train.UserCallback`s. With any, the job runs on Ray Train however small it is.
+    """
+    chosen, opened, out = TrainSettings.of(settings), Store(store), storage.absolute(out)
+    chosen.check_callbacks(callbacks)
+    selected, job = select_posts(opened, chosen)
+    inputs = [opened.url, *label_files(chosen)]
+    with writing(out, "model", job, chosen.overwrite, inputs) as writer, tracked("train") as run:
+        run.log_settings({"store": opened.url, "model": out} | chosen.model_dump())
         if holds_model(writer):
-            console.say(f"{writer.url} already holds this job's model.")
+            console.say(f"{out} already holds this job's model.")
             writer.clear_work()
         else:
             writer.begin()
-            writer.publish(**train_into(writer, selection, posts, chosen, run))
-        if run.name == "train":
-            console.show_counts("Status", total(opened.manifest["parts"], "status"))
-        return announce(writer.url, run)
+            where = place_on_ray if callbacks else partial(place, Step.TRAIN, len(selected.selection.rows))
+            placement = where(chosen, out=out, inputs=[opened.url])
+            writer.publish(train_into_draft(writer, selected, chosen, placement, run, callbacks))
+        if run.name == "train":  # as a step of another job, this has been said
+            console.show_counts("Status", opened.status_counts())
+        return announce_model(out, run)
 
 
-def label_inputs(settings: LabelSettings) -> list[str]:
-    return [source.url for source in find_sources(storage.absolute(settings.labels))] if settings.labels else []
-
-
-def check_fusion(name: str) -> None:
-    """A custom fusion is imported before any work, so a wrong name costs nothing and the job may load its own model."""
-    if ":" in name:
-        refuse_unfindable_fusion(name)
-
+def check_plugins(settings: EvidenceSettings) -> None:
+    """Import the user's classes before any work. A wrong name then costs nothing, and the job may load its model."""
+    for plugin in settings.plugins():
+        plugin.refuse_if_unfindable()
+    if settings.plugins():
+        from vaeclip.evidence.catalogue import source_types
         from vaeclip.model.fusion import find_fusion
 
-        find_fusion(name)
+        find_fusion(settings.fusion)
+        source_types(settings)
 
 
-def prepare(store: Store, settings: TrainSettings) -> tuple["Selection", "pa.Table", dict[str, Any]]:
+def select_posts(store: Store, settings: TrainSettings) -> tuple["Selected", dict[str, Any]]:
     """The posts to train on, and what tells this job from another."""
     from vaeclip.training.selection import select
 
-    check_fusion(settings.fusion)
-    selection, posts, notes = select(store, settings)
-    for note in notes:
-        console.say(note)
-    console.say(selection.summary())
-    return (
-        selection,
-        posts,
-        {"posts, labels or split": selection.key, "seed": settings.seed} | settings.only(ModelSettings),
-    )
+    check_plugins(settings)
+    selected = select(store, settings)
+    console.say("\n".join([*selected.notes, selected.selection.summary()]))
+    job = {"posts, labels or split": selected.selection.digest, "seed": settings.seed} | settings.only(ModelSettings)
+    return selected, job
 
 
 def holds_model(writer: Writer) -> bool:
     """Whether this job's model is finished and whole. A damaged one is trained again."""
-    from vaeclip.detector import Detector
+    from vaeclip.detector.api import Detector
 
     if not writer.is_finished():
         return False
@@ -90,51 +93,50 @@ def holds_model(writer: Writer) -> bool:
     return False
 
 
-def train_into(
+def train_into_draft(
     writer: Writer,
-    selection: "Selection",
-    posts: "pa.Table",
+    selected: "Selected",
     settings: TrainSettings,
+    placement: Placement,
     run: Run,
-    small: int = _SMALL_POSTS,
-) -> dict[str, Any]:
-    """Write a model's files into the draft. Returns the fields of its manifest."""
-    from vaeclip.jobs.workers import train_anywhere
-    from vaeclip.training.loop import Record
-    from vaeclip.training.saving import train_and_save
+    callbacks: Sequence[Any] = (),
+) -> ModelManifest:
+    """Write a model's files into the draft. Returns the manifest to publish them with."""
+    from vaeclip.detector.fitting import task_for
+    from vaeclip.runtime.train import Training, run_training
 
-    work = partial(train_and_save, selection, settings, writer.draft)
-    here = cluster.stays_here(settings, len(selection.rows) <= small)
-    if not here:
-        cluster.connect(writer.url, selection.store.url)
-    epochs = settings.matcher_epochs + 1
-    if selection.classes:
-        epochs = settings.folds * (
-            settings.matcher_epochs * settings.matcher
-            + settings.style_epochs * (settings.style != "none")
-            + settings.epochs
-        )
-    with console.progress("train", epochs, "epochs") as advance:
-
-        def report(record: Record) -> None:
-            run.log_epoch(record)
-            advance(1)
-
-        train_anywhere(settings, here, work, writer.checkpoints, report)
-    write_part(f"{writer.draft}/posts.parquet", posts)
-    identity = hashlib.sha256(storage.read(f"{writer.draft}/weights.safetensors")).hexdigest()
-    return {"id": storage.digest(identity, writer.job), "encoder": selection.store.encoder}
+    selection = selected.selection
+    work = partial(_train_and_save, selection, settings, writer.draft)
+    with showing_epochs(run, "train", task_for(selection).most_epochs(settings)) as report:
+        run_training(Training(work=work, checkpoints=writer.checkpoints, report=report, callbacks=callbacks), placement)
+    write_part(f"{writer.draft}/{POSTS}", selected.posts)
+    weights = hashlib.sha256(storage.read(f"{writer.draft}/{WEIGHTS}")).hexdigest()
+    return ModelManifest(id=hashing.digest(weights, writer.job), encoder=selection.store.encoder)
 
 
-def announce(model: str, run: Run) -> "Detector":
-    from vaeclip.detector import Detector
+def _train_and_save(selection: "Selection", settings: TrainSettings, folder: str, loop: "Loop") -> None:
+    """What each worker does. The first one saves the model, with its baselines."""
+    from vaeclip.detector.fitting import fit_detector, load_data
+    from vaeclip.evaluation.baselines import Baselines
 
-    detector = Detector.load(model)
-    run.log_metrics({"validation": detector.card["validation"]})
-    log_model(run, Output.open(model, "model"))
-    for note in detector.card["notes"]:
+    data = load_data(selection, settings)
+    detector = fit_detector(data, settings, settings.seed, loop)
+    if loop.group.rank == 0:
+        detector.save(folder)
+        if not detector.card.is_matcher_only:
+            Baselines.fit(data, settings).save(folder)
+
+
+def announce_model(folder: str, run: Run) -> "Detector":
+    """Log a finished model to MLflow, and tell the user about it."""
+    from vaeclip.detector.api import Detector
+
+    saved = SavedModel.open(folder, LoadSettings.of({}))
+    run.log_metrics({"validation": saved.card.validation})
+    log_model(run, saved)
+    for note in saved.card.notes:
         console.say(note)
-    figures = ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in detector.card["validation"].items())
+    figures = ", ".join(f"{name.replace('_', ' ')} {value:.3f}" for name, value in saved.card.validation.items())
     in_mlflow = f", and runs:/{run.id}/model in MLflow" if run.is_recording else ""
-    console.say(f"Model (validation {figures}): {model}{in_mlflow}")
-    return detector
+    console.say(f"Model (validation {figures}): {folder}{in_mlflow}")
+    return Detector.from_saved(saved)

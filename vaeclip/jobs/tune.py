@@ -1,24 +1,36 @@
-"""`vaeclip tune`: trials on Ray Tune -> a ledger of results -> the winner, saved as an ordinary model."""
+"""`vaeclip tune`: trials on Ray Tune -> a record of their results -> the winner, saved as an ordinary model."""
 
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from vaeclip import storage
+from vaeclip import hashing, storage
+from vaeclip.corpus.label_tables import label_files
+from vaeclip.corpus.settings import LabelSettings
+from vaeclip.detector.card import LOG_LOSS, Objective
+from vaeclip.detector.settings import ModelSettings
 from vaeclip.errors import DamagedFile, VaeclipError
-from vaeclip.jobs import cluster
 from vaeclip.jobs.evaluate import evaluate
-from vaeclip.jobs.train import announce, check_fusion, holds_model, label_inputs, prepare, train_into
-from vaeclip.manifest import SWEEP_FILES, TUNED_MODEL_TEST
+from vaeclip.jobs.settings import TrainSettings, TuneSettings
+from vaeclip.jobs.train import announce_model, check_plugins, holds_model, select_posts, train_into_draft
+from vaeclip.ownership import SWEEP_FILES, TUNED_MODEL_TEST
 from vaeclip.runtime import console
+from vaeclip.runtime.placement import Step, place, place_on_ray, trials_need_workers
 from vaeclip.runtime.tracking import Run, tracked
-from vaeclip.settings import LabelSettings, ModelSettings, TrainSettings, TuneSettings
-from vaeclip.store.outputs import Output
-from vaeclip.store.parts import Store
+from vaeclip.store.outputs import Output, read_json
+from vaeclip.store.reader import Store
 from vaeclip.store.writer import Writer, writing
 
-_LEDGER = "sweep.json"
-_LARGE_POSTS = 200_000
+if TYPE_CHECKING:
+    from vaeclip.evaluation.sweep import Trial
+    from vaeclip.runtime.tune import Sweep
+    from vaeclip.training.data import TrainingData
+    from vaeclip.training.loop import Loop
+    from vaeclip.training.selection import Selection
+
+_RECORD = "sweep.json"
 _MORE_SEEDS = 2  # the defaults run again with these, to measure seed noise
+_loaded: dict[str, "TrainingData"] = {}  # in a Tune actor, this outlives a trial
 
 
 def tune(
@@ -28,104 +40,129 @@ def tune(
 
     Returns what sweep.json holds: every trial, the best one, and the seed noise.
     """
-    chosen, opened = TuneSettings.of(settings), Store(store)
-    if unknown := sorted(set(space or {}) - (ModelSettings.model_fields.keys() - {"preset"})):
-        raise VaeclipError(
-            f"Cannot search {unknown}: trials share one validation set. Choose from {list(ModelSettings.model_fields)}."
-        )
-    selection, posts, job = prepare(opened, chosen)
+    chosen, opened, out = TuneSettings.of(settings), Store(store), storage.absolute(out)
+    _refuse_unsearchable(space or {})
+    selected, job = select_posts(opened, chosen)
+    selection = selected.selection
 
+    from vaeclip.detector.fitting import task_for
     from vaeclip.evaluation.sweep import summarise_sweep, sweep_plot
-    from vaeclip.jobs import search
-    from vaeclip.jobs.workers import WorkerResources
+    from vaeclip.runtime import search
 
-    if space is None:
-        space = {
-            name: values for name, values in search.default_space().items() if selection.classes or name != "kl_weight"
-        }
-    for fusion in search.named_values(space.get("fusion")):
-        check_fusion(fusion)
-    job |= {"space": search.describe_space(space)}
-    inputs = [opened.url, *label_inputs(chosen)]
-    objective, sign = ("log_loss", 1) if selection.classes else ("recall_sum", -1)
+    objective = task_for(selection).objective
+    space = search.default_space(has_style=objective == LOG_LOSS) if space is None else space
+    for name in {"fusion", "evidence"} & space.keys():
+        for value in search.listed_values(space[name]):
+            check_plugins(ModelSettings.of(chosen.only(ModelSettings) | {name: value}))
+    job["space"] = search.describe_space(space)
     defaults = {name: getattr(chosen, name) for name in space}
-    fixed = [{"settings": defaults, "seed": chosen.seed + more, "fixed": True} for more in range(1 + _MORE_SEEDS)]
+    first = [{"settings": defaults, "seed": chosen.seed + more} for more in range(1 + _MORE_SEEDS)]
 
-    with writing(storage.absolute(out), "model", job, chosen.overwrite, inputs, SWEEP_FILES) as writer:
+    with writing(out, "model", job, chosen.overwrite, [opened.url, *label_files(chosen)], SWEEP_FILES) as writer:
         earlier = _earlier_trials(writer)
-        trials: list[dict[str, Any]] = earlier["trials"]
-        proposer = search.Proposer(space, fixed, trials, chosen.seed)
-        planned = chosen.trials + _MORE_SEEDS
-        if proposer.is_grid and "trials" not in chosen.model_fields_set:
-            planned = len(trials) + len(proposer.queue)
-        has_new_trials = planned > len(trials) or storage.info(f"{writer.draft}/{_LEDGER}") is not None
+        trials: list[Trial] = earlier["trials"]
+        to_run = chosen.trials + _MORE_SEEDS - len(trials)
+        if search.is_pure_grid(space) and "trials" not in chosen.model_fields_set:
+            to_run = len(list(search.known_trials(space, first, trials, chosen.seed)))
+        has_new_trials = to_run > 0 or storage.info(f"{writer.draft}/{_RECORD}") is not None
 
         with tracked("tune", earlier.get("run")) as run:
-            run.log_settings({"store": opened.url, "model": writer.url, "space": job["space"]} | chosen.model_dump())
+            run.log_settings({"store": opened.url, "model": out, "space": job["space"]} | chosen.model_dump())
             if trials:
                 console.say(f"Keeping {len(trials)} finished trials.")
-            ledger = writer.begin([_LEDGER])[_LEDGER]
-            if planned > len(trials):
-                cluster.connect(writer.url, opened.url)
-                large = chosen.workers is not None or chosen.device == "cuda" or len(selection.rows) > _LARGE_POSTS
-                with console.progress("tune", planned - len(trials), "trials") as advance:
+            record_url = writer.begin([_RECORD])[_RECORD]
 
-                    def finished(trial: dict[str, Any]) -> None:
+            if to_run > 0:
+                from vaeclip.runtime.tune import run_sweep
+
+                place_on_ray(chosen, out=out, inputs=[opened.url])
+                sweep = _sweep(selection, chosen, objective, writer.checkpoints)
+                with console.progress("tune", to_run, "trials") as advance:
+
+                    def keep(trial: "Trial") -> None:
                         trials.append(trial)
                         writer.lock.check_cheaply()
-                        storage.write_json(ledger, {"run": run.id, "trials": trials})
-                        _log_trial(run, len(trials), trial, {objective: sign * trial["objective"]})
+                        storage.write_json(record_url, {"run": run.id, "trials": trials})
+                        _log_trial(run, len(trials), trial, objective)
                         advance(1)
 
-                    search.Sweep(
-                        selection, chosen, writer.checkpoints, WorkerResources.of(chosen) if large else None
-                    ).run(proposer, planned - len(trials), finished)
+                    run_sweep(
+                        sweep, space, first=first, finished=trials, count=to_run, seed=chosen.seed, on_finish=keep
+                    )
 
-            sweep: dict[str, Any] = {"run": run.id} | summarise_sweep(trials, defaults, chosen.seed, objective, sign)
-            _show(sweep, sign)
-            winner = TrainSettings(**chosen.only(TrainSettings) | sweep["best"]["settings"])
-            check_fusion(winner.fusion)
+            results: dict[str, Any] = {"run": run.id} | summarise_sweep(trials, defaults, chosen.seed, objective)
+            _show(results, objective)
+            winner = TrainSettings(**chosen.only(TrainSettings) | results["best"]["settings"])
+            check_plugins(winner)
             if has_new_trials or not holds_model(writer):
-                # A winner's stages are usually among the checkpoints already, and then this only assembles it.
-                fields = train_into(writer, selection, posts, winner, run, _LARGE_POSTS)
-                storage.write_json(f"{writer.draft}/{_LEDGER}", sweep)
-                storage.write(f"{writer.draft}/sweep.png", sweep_plot(sweep, sign))
-                writer.publish(later=TUNED_MODEL_TEST, **fields)
+                # The winner's stages are usually among the checkpoints already, and then this only assembles it.
+                placement = place(Step.TRIAL, len(selection.rows), winner, out=out, inputs=[opened.url])
+                manifest = train_into_draft(writer, selected, winner, placement, run)
+                storage.write_json(f"{writer.draft}/{_RECORD}", results)
+                storage.write(f"{writer.draft}/sweep.png", sweep_plot(results, objective))
+                writer.publish(manifest, later=TUNED_MODEL_TEST)
             writer.clear_work()
-            run.log_settings({f"best.{name}": value for name, value in sweep["best"]["settings"].items()})
-            run.log_file(f"{writer.url}/sweep.png")
-            announce(writer.url, run)
-            evaluate(opened.url, writer.url, f"{writer.url}/test", **chosen.only(LabelSettings), overwrite=True)
-    return sweep
+
+            run.log_settings({f"best.{name}": value for name, value in results["best"]["settings"].items()})
+            run.log_file(f"{out}/sweep.png")
+            announce_model(out, run)
+            evaluate(opened.url, out, f"{out}/test", **chosen.only(LabelSettings), overwrite=True)
+    return results
+
+
+def _refuse_unsearchable(space: dict[str, Any]) -> None:
+    searchable = [name for name in ModelSettings.model_fields if name != "preset"]
+    if others := sorted(space.keys() - searchable):
+        raise VaeclipError(f"Cannot search {others}: trials share one validation set. Choose from {searchable}.")
 
 
 def _earlier_trials(writer: Writer) -> dict[str, Any]:
     """What earlier runs of this sweep have finished. If that record is damaged, the trials run again."""
-    published = [Output(writer.url, writer.manifest)] if writer.manifest and writer.same_job else []
-    for folder in [Output(writer.draft, {}), *published]:
+    with suppress(DamagedFile):
+        return read_json(f"{writer.draft}/{_RECORD}")
+    if writer.manifest and writer.same_job:
         with suppress(DamagedFile):
-            return folder.read_json(_LEDGER)
+            return Output(writer.url, writer.manifest).read_json(_RECORD)
     return {"trials": []}
 
 
-def _log_trial(run: Run, number: int, trial: dict[str, Any], validation: dict[str, float]) -> None:
+def _sweep(selection: "Selection", settings: TuneSettings, objective: Objective, checkpoints: str) -> "Sweep":
+    from vaeclip.runtime.train import WorkerResources
+    from vaeclip.runtime.tune import Sweep
+
+    resources = WorkerResources.of(settings) if trials_need_workers(len(selection.rows), settings) else None
+    fit = partial(_fit_trial, selection, settings)
+    return Sweep(fit=fit, objective=objective, checkpoints=checkpoints, resources=resources)
+
+
+def _fit_trial(selection: "Selection", given: ModelSettings, trial: "Trial", loop: "Loop") -> float:
+    """What each worker of a trial does. Returns the validation objective."""
+    from vaeclip.detector.fitting import fit_detector, load_data
+
+    settings = ModelSettings.of(given.only(ModelSettings) | trial["settings"])
+    digest = hashing.digest(selection.digest, settings.evidence, settings.linear_paths)
+    if digest not in _loaded:
+        _loaded.clear()
+        _loaded[digest] = load_data(selection, settings)
+    (figure,) = fit_detector(_loaded[digest], settings, trial["seed"], loop, interim=True).card.validation.values()
+    return figure
+
+
+def _log_trial(run: Run, number: int, trial: "Trial", objective: Objective) -> None:
     child = Run(f"trial {number}", run)
     child.log_settings(trial["settings"] | {"seed": trial["seed"], "stopped_early": trial["stopped_early"]})
-    child.log_metrics({"validation": validation})
+    child.log_metrics({"validation": {objective.name: objective.sign * trial["objective"]}})
     child.end("FINISHED")
 
 
-def _show(sweep: dict[str, Any], sign: int) -> None:
-    names = list(sweep["best"]["settings"])
+def _show(results: dict[str, Any], objective: Objective) -> None:
+    names = list(results["best"]["settings"])
 
-    def row(title: Any, trial: dict[str, Any]) -> list[Any]:
+    def row(title: Any, trial: "Trial") -> list[Any]:
         values = (trial["settings"][name] for name in names)
-        return [
-            title,
-            *(f"{value:.3g}" if isinstance(value, float) else value for value in values),
-            f"{sign * trial['objective']:.4f}",
-        ]
+        cells = [f"{value:.3g}" if isinstance(value, float) else value for value in values]
+        return [title, *cells, f"{objective.sign * trial['objective']:.4f}"]
 
-    rows = [row(rank, trial) for rank, trial in enumerate(sweep["ranking"], 1)] + [row("defaults", sweep["defaults"])]
-    console.show_table(["", *names, f"validation {sweep['objective']}"], rows)
-    console.say(sweep["verdict"])
+    rows = [row(rank, trial) for rank, trial in enumerate(results["ranking"], 1)]
+    console.show_table(["", *names, f"validation {objective.name}"], [*rows, row("defaults", results["defaults"])])
+    console.say(results["verdict"])

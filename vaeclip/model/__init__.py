@@ -1,1 +1,1 @@
-"""The mathematics of both papers, as plain torch."""
+"""The class that users extend to fuse features in their own way."""

@@ -1,10 +1,9 @@
 """Ways to fuse the semantic and style vectors (Vae-Clip section 3.4)."""
 
-import importlib
-
 from torch import Tensor, nn
 
-from vaeclip.errors import VaeclipError
+from vaeclip.papers import vae_clip
+from vaeclip.plugins import Plugin
 
 
 class Fusion(nn.Module):
@@ -24,18 +23,10 @@ class AttentionFusion(Fusion):
         self.score = nn.Linear(width, 1, bias=False)
 
     def forward(self, features: Tensor) -> Tensor:
-        """Eq. 13-15."""
-        return (self.score(self.project(features)).softmax(1) * features).sum(1)
+        scores = vae_clip.attention_scores(self.project, self.score, features)
+        return vae_clip.fused_features(vae_clip.attention_weights(scores), features)
 
 
 def find_fusion(name: str) -> type[Fusion]:
-    if ":" not in name:
-        return {"attention": AttentionFusion, "mean": Fusion}[name]
-    module, _, attribute = name.partition(":")
-    try:
-        found = getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise VaeclipError(f"Cannot import the fusion {name} ({error}). Put its module on PYTHONPATH.") from None
-    if not (isinstance(found, type) and issubclass(found, Fusion)):
-        raise VaeclipError(f"The fusion {name} is not a subclass of vaeclip.model.fusion.Fusion.")
-    return found
+    built_in = {"attention": AttentionFusion, "mean": Fusion}
+    return built_in.get(name) or Plugin("fusion", name).load(Fusion)

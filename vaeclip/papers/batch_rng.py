@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class BatchRng:
-    """Draws for the whole global batch, and returns this worker's rows."""
+    """Draws numbers for the whole global batch, and returns this worker's rows."""
 
     generator: torch.Generator
     batch_size: int
@@ -21,5 +21,9 @@ class BatchRng:
         return torch.rand(self.batch_size, *like.shape[1:], generator=self.generator)[self.rows].to(like)
 
 
-def dropout(values: Tensor, rate: float, noise: BatchRng | None) -> Tensor:
-    return values if noise is None else values * (noise.uniform(values) >= rate) / (1 - rate)
+def dropout(values: Tensor, rate: float, rng: BatchRng | None) -> Tensor:
+    """Outside training there is no `rng`, and nothing is dropped."""
+    if rng is None:
+        return values
+    is_kept = rng.uniform(values) >= rate
+    return values * is_kept / (1 - rate)

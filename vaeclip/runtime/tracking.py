@@ -149,6 +149,18 @@ class Run:
             raise
 
 
+@contextmanager
+def showing_epochs(run: Run, phase: str, most: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields the function that logs an epoch's record and advances the progress bar."""
+    with console.progress(phase, most, "epochs") as advance:
+
+        def report(record: Mapping[str, Any]) -> None:
+            run.log_epoch(record)
+            advance(1)
+
+        yield report
+
+
 def _numbers(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for name, value in values.items():
         name = prefix + re.sub(r"[^\w.-]+", "_", str(name))[:60]

@@ -12,7 +12,9 @@ import pyarrow.compute as pc
 from vaeclip.corpus.columns import find_column, plain
 from vaeclip.corpus.label_tables import ID_FLAG, LabelTable
 from vaeclip.errors import VaeclipError
-from vaeclip.store.parts import Store, read_blocks, text_hash
+from vaeclip.store.columns import text_hash
+from vaeclip.store.parts import read_blocks
+from vaeclip.store.reader import Store
 
 _ROWS_AT_ONCE = 200_000
 
@@ -36,7 +38,7 @@ def post_ids(table: LabelTable, store: Store, named: bool) -> tuple[list[str | N
     """The post id of each row, and a note on the choice if there was one. `named` means the user gave the column."""
     joins = [_Join(column, "id", values) for column, values in table.ids.items()]
     for column, values in table.ids.items():  # the corpus may have had this column beside the one taken for its ids
-        joins += [_Join(column, carried, values) for carried in find_column(store.manifest["carried"], column)[:1]]
+        joins += [_Join(column, carried, values) for carried in find_column(store.manifest.carried, column)[:1]]
     if len(joins) == 1 and (named or not table.texts):
         return joins[0].values, None
 

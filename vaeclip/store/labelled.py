@@ -7,10 +7,10 @@ import numpy as np
 
 from vaeclip.corpus.label_tables import ID_FLAG, read_label_tables
 from vaeclip.corpus.labels import class_name
+from vaeclip.corpus.settings import LabelSettings
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import LabelSettings
 from vaeclip.store.label_ids import post_ids
-from vaeclip.store.parts import Store
+from vaeclip.store.reader import Store
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,11 @@ class Labelled:
     from_table: np.ndarray  # for each, whether `--labels` gave its label
     headers: list[str]  # of the columns that the labels came from
     notes: list[str]
+
+    def class_numbers(self, classes: list[str]) -> np.ndarray:
+        """Each label's position in `classes`."""
+        number_of = {name: number for number, name in enumerate(classes)}
+        return np.array([number_of[label] for label in self.labels], dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,13 @@ class _Given:
 
 def find_labelled(store: Store, settings: LabelSettings) -> Labelled:
     given = _read_labels(store, settings) if settings.labels else _Given({}, set(), [], [])
-    rows, labels, from_table, matched, changed, start = [], [], [], Counter[str](), [], 0
-    for part in store.manifest["parts"]:
-        if given.labels or part["labelled"]:
-            posts = store.read(part["name"], ["id", "label"])
+    rows, labels, from_table = [], [], []
+    matched = Counter[str]()  # the table's ids, with the number of posts that have each
+    changed = []  # ids whose label in the table differs from the store's
+    start = 0
+    for part in store.manifest.parts:
+        if given.labels or part.labelled:
+            posts = store.read(part.name, ["id", "label"])
             # Stores from before 0.3.0 hold words such as "unsure" as labels.
             own_labels = map(class_name, posts["label"].to_pylist())
             for row, (name, own) in enumerate(zip(posts["id"].to_pylist(), own_labels), start):
@@ -49,7 +57,7 @@ def find_labelled(store: Store, settings: LabelSettings) -> Labelled:
                     matched[name] += 1
                 if own not in (None, label):
                     changed.append(name)
-        start += part["rows"]
+        start += part.rows
     if settings.labels and not matched:
         example = next(store.scan(["id"]))["id"][0].as_py()
         raise VaeclipError(

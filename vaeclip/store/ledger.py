@@ -2,10 +2,11 @@
 
 import json
 
-from vaeclip import __version__, storage
+from vaeclip import __version__, hashing, storage
 from vaeclip.corpus.rows import Source
+from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import redact
-from vaeclip.settings import CorpusSettings, EmbedSettings
+from vaeclip.store.settings import StagingSettings
 from vaeclip.store.staging import Shard
 from vaeclip.store.writer import Writer
 
@@ -18,16 +19,20 @@ class Ledger:
     A source is remembered between runs only if its posts depend on no other file, as a table's do on its images.
     """
 
-    def __init__(self, writer: Writer, intact: dict[str, str], sources: list[Source], settings: EmbedSettings) -> None:
+    def __init__(
+        self, writer: Writer, intact: dict[str, str], sources: list[Source], settings: StagingSettings
+    ) -> None:
         self.draft = f"{writer.draft}/{LEDGER}"
-        reading = storage.digest(__version__, settings.only(CorpusSettings), settings.shard_size)
-        self.keys = {
-            source.name: storage.digest(redact(source.url), source.version, reading)
+        reading = hashing.digest(__version__, settings.only(CorpusSettings), settings.shard_size)
+        self.digests = {
+            source.name: hashing.digest(redact(source.url), source.version, reading)
             for source in sources
             if source.version
         }
         self.saved = {}
-        for url in [self.draft, *[f"{writer.url}/{LEDGER}"] * (LEDGER in intact)]:
+        self.is_published = LEDGER in intact
+        published = [f"{writer.url}/{LEDGER}"] if self.is_published else []
+        for url in [self.draft, *published]:
             try:
                 self.saved = json.loads(storage.read(url))
                 break
@@ -36,13 +41,19 @@ class Ledger:
             except ValueError:
                 storage.remove_file(self.draft)
         self.shards: dict[str, list[Shard]] = {
-            name: [Shard(**shard) for shard in self.saved[key]] for name, key in self.keys.items() if key in self.saved
+            name: [Shard(**shard) for shard in self.saved[digest]]
+            for name, digest in self.digests.items()
+            if digest in self.saved
         }
+
+    def files(self) -> list[str]:
+        """The ledger's file, if the store has one."""
+        return [LEDGER] if self.is_published or storage.info(self.draft) else []
 
     def save(self) -> None:
         entries = {
-            key: [vars(shard) for shard in self.shards[name]]
-            for name, key in self.keys.items()
+            digest: [vars(shard) for shard in self.shards[name]]
+            for name, digest in self.digests.items()
             if name in self.shards and all(shard.self_contained for shard in self.shards[name])
         }
         if entries != self.saved:

@@ -14,14 +14,14 @@ from pathlib import Path
 
 from vaeclip import storage
 from vaeclip.errors import VaeclipError
-from vaeclip.manifest import WORK
+from vaeclip.ownership import WORK
 
 LOCK_PREFIX = "lock"
 RENEW_SECONDS = 1.0
 EXPIRE_SECONDS = 10.0
 _NO_FILE_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
-# `run` holds all of its folders from the start, and its steps then ask for them again.
+# The locks that this job holds already. `run` takes all of its folders at the start, and its steps ask again.
 _held: contextvars.ContextVar[tuple[tuple[str, "Lock"], ...]] = contextvars.ContextVar("held", default=())
 _expired_jobs: set[str] = set()
 

@@ -2,48 +2,62 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from vaeclip import storage
+from vaeclip import hashing, storage
 from vaeclip.errors import DamagedFile, VaeclipError
-from vaeclip.manifest import WORK, Manifest, read_manifest
+from vaeclip.manifest import Manifest, kind_of, read_manifest
+from vaeclip.ownership import WORK
+
+M = TypeVar("M", bound=Manifest, covariant=True)
 
 
 @dataclass(frozen=True)
-class Output:
+class Output(Generic[M]):
     url: str
-    manifest: Manifest
-
-    @classmethod
-    def open(cls, url: str, kind: str) -> "Output":
-        found = read_manifest(url)
-        if found is None or found["kind"] != kind:
-            if not storage.info(url):
-                raise VaeclipError(f"{url} does not exist.")
-            hint = f" Did you mean {url}/{kind}?" if read_manifest(f"{url}/{kind}") else ""
-            hint = hint or (" Make one with `vaeclip embed`." if kind == "store" else "")
-            if found or not storage.info(f"{url}/{WORK}"):
-                raise VaeclipError(f"{url} is not a vaeclip {kind} folder.{hint}")
-        if found is None or not found["complete"]:
-            raise VaeclipError(f"{url} is unfinished. Run the command that was writing it again to continue.")
-        return cls(url, found)
+    manifest: M
 
     def checksum(self, name: str) -> str | None:
         """Outputs from before 0.3.0 have none."""
-        return self.manifest.get("files", {}).get(name)
+        return (self.manifest.files or {}).get(name)
 
     def read(self, name: str) -> bytes:
-        url = f"{self.url}/{name}"
-        try:
-            content = storage.read(url)
-        except FileNotFoundError:
-            raise DamagedFile.at(url, "there is no such file") from None
-        if self.checksum(name) not in (None, storage.checksum(content)):
-            raise DamagedFile.at(url)
-        return content
+        return read_file(f"{self.url}/{name}", self.checksum(name))
 
     def read_json(self, name: str) -> Any:
-        try:
-            return json.loads(self.read(name))
-        except ValueError as error:
-            raise DamagedFile.at(f"{self.url}/{name}", error) from None
+        return read_json(f"{self.url}/{name}", self.checksum(name))
+
+
+def open_output(url: str, schema: type[M]) -> Output[M]:
+    """The finished output in a folder, which must be of the kind that `schema` describes."""
+    kind, manifest = kind_of(schema), read_manifest(url)
+    if isinstance(manifest, schema) and manifest.complete:
+        return Output(url, manifest)
+    if not storage.info(url):
+        raise VaeclipError(f"{url} does not exist.")
+    has_begun = manifest.kind == kind if manifest else storage.info(f"{url}/{WORK}")
+    if has_begun:
+        raise VaeclipError(f"{url} is unfinished. Run the command that was writing it again to continue.")
+    hint = ""
+    if read_manifest(f"{url}/{kind}"):
+        hint = f" Did you mean {url}/{kind}?"
+    elif kind == "store":
+        hint = " Make one with `vaeclip embed`."
+    raise VaeclipError(f"{url} is not a vaeclip {kind} folder.{hint}")
+
+
+def read_file(url: str, checksum: str | None) -> bytes:
+    try:
+        content = storage.read(url)
+    except FileNotFoundError:
+        raise DamagedFile.at(url, "there is no such file") from None
+    if checksum not in (None, hashing.checksum(content)):
+        raise DamagedFile.at(url)
+    return content
+
+
+def read_json(url: str, checksum: str | None = None) -> Any:
+    try:
+        return json.loads(read_file(url, checksum))
+    except ValueError as error:
+        raise DamagedFile.at(url, error) from None

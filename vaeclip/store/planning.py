@@ -1,8 +1,8 @@
-"""The first half of `embed`: have workers read the sources that need reading, and plan the store's parts."""
+"""Decide which parts a store should have: have the sources staged that need reading, and check what they hold."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,18 +14,17 @@ from vaeclip.corpus.claims import rejected_claims
 from vaeclip.corpus.label_tables import PossibleLabels
 from vaeclip.corpus.rows import Source
 from vaeclip.errors import DamagedFile, VaeclipError
-from vaeclip.jobs import cluster
-from vaeclip.runtime import console
-from vaeclip.settings import EmbedSettings
+from vaeclip.manifest import StorePart
 from vaeclip.store import removals, staging
 from vaeclip.store.image_checks import image_notes, refuse_images_outside, refuse_mostly_missing
 from vaeclip.store.ledger import Ledger
 from vaeclip.store.parts import read_part
 from vaeclip.store.removals import Removals
 from vaeclip.store.resume import EarlierWork
-from vaeclip.store.writer import Writer
+from vaeclip.store.reuse import reusable_parts
+from vaeclip.store.settings import StagingSettings
+from vaeclip.store.writer import Writer, in_draft
 
-_SMALL_CORPUS_BYTES = 64 * 2**20
 _SAVE_SECONDS = 20
 
 
@@ -47,12 +46,22 @@ class Plan:
 
 
 Check = Callable[[Plan], None]
+# Runs a stager on each request, wherever the job chooses, and yields the results in any order.
+RunStagers = Callable[[Callable[[], staging.Stager], list[staging.Request]], Iterable[staging.Staged]]
 
 
 class Planner:
     """The sources of one job, as far as they have been read into shards."""
 
-    def __init__(self, sources: list[Source], writer: Writer, earlier: EarlierWork, settings: EmbedSettings) -> None:
+    def __init__(
+        self,
+        sources: list[Source],
+        writer: Writer,
+        earlier: EarlierWork[StorePart],
+        settings: StagingSettings,
+        run_stagers: RunStagers,
+    ) -> None:
+        self.run_stagers = run_stagers
         self.sources, self.writer, self.earlier, self.settings = sources, writer, earlier, settings
         self.by_name = {source.name: source for source in sources}
         self.folder = f"{writer.scratch}/{staging.STAGED}"
@@ -88,16 +97,41 @@ class Planner:
             raise
         return planned
 
-    def ensure_staged(self, shards: Iterable[staging.Shard]) -> None:
-        """A finished store keeps no staged shards, so an unchanged source is read again if one of its is needed."""
+    def encoding_tasks(self, plan: Plan, needs_cues: bool) -> list[staging.Task]:
+        """One task for each part that is not there yet. With `needs_cues`, the first also embeds the cue phrases."""
+        writer, earlier = self.writer, self.earlier
+        pending = {name: shard for name, shard in plan.parts.items() if name not in earlier.parts}
+        reusable = reusable_parts(pending, {name: url for name, url in earlier.urls.items() if name not in plan.parts})
+        if needs_cues and not pending:  # the smallest part is written again from its own embeddings, to have a task
+            name = min(plan.parts, key=lambda name: plan.parts[name].work)
+            pending, reusable = {name: plan.parts[name]}, {name: [name]}
+        self._ensure_staged(pending.values())
+        targets = writer.begin(plan.parts)
+        return [
+            staging.Task(
+                root=self.sources[0].root,
+                staged=self.folder,
+                target=in_draft(writer.draft, name) if name in earlier.parts else targets[name],
+                draft=writer.draft,
+                shard=shard,
+                part=name,
+                carried=plan.carried,
+                reusable={earlier.urls[part]: earlier.parts[part].checksum for part in reusable[name]},
+                writes_cues=needs_cues and number == 0,
+            )
+            for number, (name, shard) in enumerate(pending.items())
+        ]
+
+    def _ensure_staged(self, shards: Iterable[staging.Shard]) -> None:
+        """A finished store keeps no staged shards. So if one is needed, its source is read again, changed or not."""
         lacking = {shard.name for shard in shards} - staging.staged_shards(self.folder)
         names = [name for name, some in self.ledger.shards.items() if any(shard.name in lacking for shard in some)]
         self._stage([staging.Request(self.by_name[name]) for name in names])
 
     def _set_label_tables_aside(self) -> list[str]:
-        """A table that labels the posts of the other files is not read as posts. Any other is, after all."""
+        """Of the tables that look like labels, stage those that hold posts after all. Returns notes on the rest."""
         possible = {name: staged.labels for name, staged in self.staged.items() if staged.labels}
-        if possible and not self.ledger.shards:  # some file must hold the posts
+        if possible and not self.ledger.shards:  # all look like labels, so take the least likely ones for the posts
             least = min(table.likeness for table in possible.values())
             self._stage(
                 [staging.Request(self.by_name[name]) for name, table in possible.items() if table.likeness == least]
@@ -125,13 +159,13 @@ class Planner:
     def _all_posts(self, columns: list[str]) -> Iterator[pa.Table]:
         embedded = {staging.shard_of(part): url for part, url in self.earlier.urls.items()}
         shards = [shard for some in self.ledger.shards.values() for shard in some]
-        self.ensure_staged(shard for shard in shards if shard.name not in embedded)
+        self._ensure_staged(shard for shard in shards if shard.name not in embedded)
         for shard in shards:
             url = embedded.get(shard.name)
             yield read_part(url, columns) if url else staging.read_staged(self.folder, shard.name)
 
     def _settle_claims(self) -> None:
-        """Read again, without those matches, the tables whose loosely matched images other names claim too."""
+        """If several names matched one image loosely, read their tables again without those matches."""
         if any(staged.images.has_loose_claims for staged in self.staged.values()):
             tables = [name for name, staged in self.staged.items() if staged.has_claims]
             rejected = rejected_claims(tables, lambda name: storage.read(staging.claims_url(self.folder, name)))
@@ -140,11 +174,12 @@ class Planner:
     def _count_removals(self, parts: dict[str, staging.Shard]) -> Removals:
         writer = self.writer
         stored = {name for name in writer.present() if name.startswith("part-")}
-        if not stored - parts.keys() or (writer.moved and self.settings.overwrite):
+        replaces_another_corpus = writer.moved and self.settings.overwrite
+        if stored <= parts.keys() or replaces_another_corpus:
             return Removals()
         kept = [shard for name, shard in parts.items() if name in stored]
         arriving = [shard for name, shard in parts.items() if name not in stored]
-        self.ensure_staged(arriving)
+        self._ensure_staged(arriving)
 
         def read_if_whole(url: str) -> pa.Table | None:
             with suppress(DamagedFile):
@@ -163,22 +198,15 @@ class Planner:
     def _stage(self, requests: list[staging.Request]) -> None:
         if not requests:
             return
-        settings, first = self.settings, self.sources[0]
-        small = sum(request.source.size for request in requests) <= _SMALL_CORPUS_BYTES
-        here = settings.workers == 0 or (small and not cluster.on_cluster())
-        shared = None if here else cluster.connect(self.writer.url, first.url, *settings.image_root)
-        stager = partial(staging.Stager, first.root, list(self.by_name), settings, self.folder)
+        stager = partial(staging.Stager, self.sources[0].root, list(self.by_name), self.settings, self.folder)
         due = time.monotonic() + _SAVE_SECONDS
-        bar = nullcontext(lambda files: None) if small else console.progress("read", len(requests), "files")
         try:
-            with bar as advance:
-                for staged in cluster.map_tasks(requests, cluster.Pool(stager, size=settings.workers), on=shared):
-                    self.staged[staged.source] = staged
-                    if not staged.labels:
-                        self.ledger.shards[staged.source] = staged.shards
-                    advance(1)
-                    if time.monotonic() > due:
-                        self.ledger.save()
-                        due = time.monotonic() + _SAVE_SECONDS
+            for staged in self.run_stagers(stager, requests):
+                self.staged[staged.source] = staged
+                if not staged.labels:
+                    self.ledger.shards[staged.source] = staged.shards
+                if time.monotonic() > due:
+                    self.ledger.save()
+                    due = time.monotonic() + _SAVE_SECONDS
         finally:
             self.ledger.save()

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from vaeclip.corpus.images import is_inside
 from vaeclip.errors import VaeclipError
-from vaeclip.storage import hash63
+from vaeclip.hashing import hash63
 
 SMALL_SHARE = 0.05
 COLUMNS = ["id", "text", "images"]
@@ -32,13 +32,13 @@ class Removals:
         An edited post keeps its id, and a post whose row has moved keeps its content. Ids count for nothing if the
         corpus has `moved`, since another corpus may well number its posts alike.
         """
-        old = _keys(leaving)
+        old = _hashes(leaving)
         if not len(old):
             return cls()
-        new = _keys(arriving)
-        keys = [_CONTENT] if moved else [_CONTENT, _ID]
-        posts = min(_shortfall(old[:, key], np.ones(len(old)), new[:, key], np.ones(len(new))) for key in keys)
-        images = min(_shortfall(old[:, key], old[:, _IMAGES], new[:, key], new[:, _IMAGES]) for key in keys)
+        new = _hashes(arriving)
+        ways_to_match = [_CONTENT] if moved else [_CONTENT, _ID]
+        posts = min(_shortfall(old[:, by], np.ones(len(old)), new[:, by], np.ones(len(new))) for by in ways_to_match)
+        images = min(_shortfall(old[:, by], old[:, _IMAGES], new[:, by], new[:, _IMAGES]) for by in ways_to_match)
         return cls(posts, images, kept_posts + len(old), kept_images + int(old[:, _IMAGES].sum()))
 
     def with_more_images(self, images: int) -> "Removals":
@@ -57,15 +57,15 @@ class Removals:
         )
 
 
-def _keys(parts: Iterable[pa.Table]) -> np.ndarray:
+def _hashes(parts: Iterable[pa.Table]) -> np.ndarray:
     """[N, 3]: hashes of each post's id and content, and its number of images."""
     blocks = [np.zeros((0, 3), np.int64)]
     for part in parts:
-        posts = zip(*(part[name].to_pylist() for name in COLUMNS))
-        keys = [
-            (hash63(name), hash63(text or _file_names(images) or name), len(images)) for name, text, images in posts
-        ]
-        blocks.append(np.array(keys, np.int64).reshape(-1, 3))
+        hashes = []
+        for post_id, text, images in zip(*(part[name].to_pylist() for name in COLUMNS)):
+            content = text or _file_names(images) or post_id
+            hashes.append((hash63(post_id), hash63(content), len(images)))
+        blocks.append(np.array(hashes, np.int64).reshape(-1, 3))
     return np.concatenate(blocks)
 
 
@@ -73,7 +73,7 @@ def _file_names(images: list[str]) -> str:
     return "\0".join(posixpath.basename(image) for image in images if not is_inside(image))
 
 
-def _shortfall(old_keys: np.ndarray, old_amounts: np.ndarray, new_keys: np.ndarray, new_amounts: np.ndarray) -> int:
-    """How much less there is than before, summed over the keys that have less. Gains elsewhere hide no loss."""
-    places = np.unique(np.concatenate([old_keys, new_keys]), return_inverse=True)[1]
+def _shortfall(old_hashes: np.ndarray, old_amounts: np.ndarray, new_hashes: np.ndarray, new_amounts: np.ndarray) -> int:
+    """How much less there is than before, summed over the hashes that have less. Gains elsewhere hide no loss."""
+    places = np.unique(np.concatenate([old_hashes, new_hashes]), return_inverse=True)[1]
     return int(np.bincount(places, np.concatenate([old_amounts, -new_amounts])).clip(0).sum())

@@ -5,30 +5,38 @@ from collections import defaultdict
 
 from vaeclip import storage
 from vaeclip.store.parts import read_part
-from vaeclip.store.staging import Shard, mark
+from vaeclip.store.staging import Shard, post_hash
 
 
-def reusable_parts(pending: dict[str, Shard], retired: dict[str, str]) -> dict[str, list[str]]:
-    """For each pending part, the retired ones that hold its marked posts, and those that had its place in its source.
+def reusable_parts(pending: dict[str, Shard], outdated: dict[str, str]) -> dict[str, list[str]]:
+    """For each pending part, the outdated parts that probably hold its posts. `outdated` gives the URL of each.
 
+    Those are the ones that hold any of its sampled posts, and the ones that began near the same row of its source.
     So posts are found again however far added or removed rows have moved them, and in a file that was renamed.
-    `retired` gives the URL of each.
     """
-    wanted = {each for shard in pending.values() for each in shard.marks}
-    names = sorted(retired) if pending else []
-    holders: dict[int, str] = {}
-    by_source = defaultdict(list)
-    for name, marks in zip(names, storage.map_urls(_marks, [retired[name] for name in names])):
-        holders |= dict.fromkeys(marks & wanted, name)
-        by_source[name.split("-")[1]].append(name)  # in the order of their first rows
-    found = {}
+    if not pending:
+        return {}
+    sampled = {post for shard in pending.values() for post in shard.sample_hashes}
+    names = sorted(outdated)  # by source, and then by first row
+    part_of_post: dict[int, str] = {}
+    parts_of_source = defaultdict(list)
+    for name, posts in zip(names, storage.map_urls(_post_hashes, [outdated[name] for name in names])):
+        part_of_post |= dict.fromkeys(posts & sampled, name)
+        parts_of_source[_source_of(name)].append(name)
+
+    reusable = {}
     for name, shard in pending.items():
-        same_source = by_source[name.split("-")[1]]
+        same_source = parts_of_source[_source_of(name)]
         place = bisect.bisect(same_source, name)
-        held = [holders[each] for each in shard.marks if each in holders]
-        found[name] = sorted({*held, *same_source[max(place - 2, 0) : place + 2]})
-    return found
+        nearby = same_source[max(place - 2, 0) : place + 2]
+        holding = [part_of_post[post] for post in shard.sample_hashes if post in part_of_post]
+        reusable[name] = sorted({*nearby, *holding})
+    return reusable
 
 
-def _marks(url: str) -> set[int]:
-    return set(map(mark, read_part(url, ["text", "images"]).to_pylist()))
+def _source_of(part: str) -> str:
+    return part.split("-")[1]
+
+
+def _post_hashes(url: str) -> set[int]:
+    return set(map(post_hash, read_part(url, ["text", "images"]).to_pylist()))

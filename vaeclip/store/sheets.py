@@ -3,29 +3,25 @@
 import itertools
 import posixpath
 
-from vaeclip import storage
+from vaeclip import hashing, storage
 from vaeclip.store.writer import Writer
 
 
 def save_sheet(writer: Writer, name: str, content: bytes) -> str | None:
     """Write a sheet. If the one in its place is not as a job left it, that one is renamed, and its URL returned."""
-    url, checksum, recorded = f"{writer.url}/{name}", storage.checksum(content), _recorded(writer)
+    url, checksum = f"{writer.url}/{name}", hashing.checksum(content)
     kept_as = None
-    if storage.file_checksum(url) not in (None, checksum, recorded.get(name)):
+    if storage.file_checksum(url) not in (None, checksum, writer.sheets.get(name)):
         stem, suffix = posixpath.splitext(url)
         numbered = (f"{stem}.edited-{number}{suffix}" for number in itertools.count(1))
         kept_as = next(free for free in numbered if not storage.info(free))
         storage.move(url, kept_as)
     storage.write(url, content)
-    writer.amend(sheets=recorded | {name: checksum})
+    writer.record_sheet(name, checksum)
     return kept_as
 
 
 def remove_unedited_sheets(writer: Writer) -> None:
-    for name, checksum in _recorded(writer).items():
+    for name, checksum in writer.sheets.items():
         if storage.file_checksum(url := f"{writer.url}/{name}") == checksum:
             storage.remove_file(url)
-
-
-def _recorded(writer: Writer) -> dict[str, str]:
-    return (writer.manifest or {}).get("sheets", {})

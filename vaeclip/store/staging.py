@@ -1,6 +1,6 @@
 """Cut sources into shards, without regard to the number of workers.
 
-A shard is named by its source, its first row and a fingerprint of its posts and their images' stamps. So a part that
+A shard is named by its source, its first row and a digest of its posts and their images' stamps. So a part that
 exists is up to date, and any change to a file renames just the shards that it touches.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from vaeclip import storage
+from vaeclip import hashing, storage
 from vaeclip.corpus.claims import Claim
 from vaeclip.corpus.finder import ImageFinder, ImageLog, TableImages
 from vaeclip.corpus.images import is_inside
@@ -22,12 +22,15 @@ from vaeclip.corpus.labels import MAX_CLASSES
 from vaeclip.corpus.posts import POST, column_roles, open_rows, read_posts
 from vaeclip.corpus.rows import Source
 from vaeclip.errors import DamagedFile, VaeclipError
-from vaeclip.settings import EmbedSettings
+from vaeclip.manifest import StorePart
+from vaeclip.store.resume import WrittenPart
+from vaeclip.store.settings import StagingSettings
 
 STAGED = "posts"  # in the job's scratch folder
 # Work is counted in images. A window of text costs about a third of one, and holds about this many bytes.
 _WINDOW_WORK, _WINDOW_BYTES = 1 / 3, 220
 _HASH_DIGITS = 16
+_SAMPLED_POSTS = 7
 
 
 @dataclass(frozen=True)
@@ -41,19 +44,19 @@ class Shard:
     missing_examples: list[str]
     labels: dict[str, int]  # how many of its posts have each
     headers: dict[str, str]  # what its source calls its columns of ids and of labels
-    marks: list[int]  # of a few of its posts, from the first to the last
+    sample_hashes: list[int]  # the `post_hash` of a few of its posts, from the first to the last
     self_contained: bool  # it names no image file
     containers: dict[str, str]  # the stamp of the tar or Parquet file that its images lie in
 
     def part_name(self, carried: list[str], suffix: str) -> str:
         """All parts share one set of columns, so a new column renames them too."""
-        return f"part-{self.name}{storage.digest(carried)[:4]}{suffix}"
+        return f"part-{self.name}{hashing.digest(carried)[:4]}{suffix}"
 
 
 def shard_of(part: str) -> str:
     """The inverse of `Shard.part_name`."""
-    source_and_row, _, fingerprint = part.removeprefix("part-").rpartition("-")
-    return f"{source_and_row}-{fingerprint[:_HASH_DIGITS]}"
+    source_and_row, _, digest = part.removeprefix("part-").rpartition("-")
+    return f"{source_and_row}-{digest[:_HASH_DIGITS]}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +72,15 @@ class Task:
     carried: list[str]
     reusable: dict[str, str]  # the URLs and checksums of outdated parts that may hold its embeddings
     writes_cues: bool
+
+
+@dataclass(frozen=True)
+class EncodedShard:
+    """What a worker makes of a `Task`."""
+
+    planned_name: str
+    part: WrittenPart[StorePart]  # it has another name than planned if images have gone
+    images_gone: int
 
 
 @dataclass(frozen=True)
@@ -90,7 +102,7 @@ class Staged:
 class Stager:
     """Streams sources into shards of posts in `folder`, so that no worker has to seek in a CSV."""
 
-    def __init__(self, root: str, sources: list[str], settings: EmbedSettings, folder: str) -> None:
+    def __init__(self, root: str, sources: list[str], settings: StagingSettings, folder: str) -> None:
         self.settings, self.folder = settings, folder
         self.finder = ImageFinder(root, settings.image_root, sources)
 
@@ -104,13 +116,15 @@ class Stager:
         carried, posts = read_posts(source, self.settings, images, rows)
         roles = column_roles(rows, source, self.settings)
         schema = pa.schema([*POST, *((name, pa.string()) for name in carried)])
-        stem = f"{re.sub(r'[^A-Za-z0-9]+', '_', source.name)[-48:]}_{storage.digest(source.name)[:8]}"
+        stem = f"{re.sub(r'[^A-Za-z0-9]+', '_', source.name)[-48:]}_{hashing.digest(source.name)[:8]}"
         shards, start = [], 0
         for chunk, work in _chunks(posts, self.settings.shard_size):
             content = _serialise(chunk, schema, source)
-            name = f"{stem}-{start:010d}-{_fingerprint(content)}"
+            name = f"{stem}-{start:010d}-{_content_digest(content)}"
             storage.write(f"{self.folder}/{name}.arrow", content)
-            found, missing = ([image for post in chunk for image in post[key]] for key in ("images", "missing_images"))
+            found = [image for post in chunk for image in post["images"]]
+            missing = [image for post in chunk for image in post["missing_images"]]
+            sample = [*chunk[:: 1 + len(chunk) // _SAMPLED_POSTS], chunk[-1]]
             shards.append(
                 Shard(
                     name,
@@ -122,7 +136,7 @@ class Stager:
                     missing_examples=missing[:2],
                     labels=dict(Counter(post["label"] for post in chunk if post["label"]).most_common(MAX_CLASSES + 1)),
                     headers={role: roles[role] for role in ("id", "label") if role in roles},
-                    marks=[mark(post) for post in (*chunk[:: 1 + len(chunk) // 7], chunk[-1])],
+                    sample_hashes=[post_hash(post) for post in sample],
                     self_contained=not missing and all(map(is_inside, found)),
                     containers={source.name: stamp} if stamp and any(map(is_inside, found)) else {},
                 )
@@ -135,7 +149,7 @@ class Stager:
 
 
 def claims_url(folder: str, source: str) -> str:
-    return f"{folder}/{storage.digest(source)}.claims"
+    return f"{folder}/{hashing.digest(source)}.claims"
 
 
 def staged_shards(folder: str) -> set[str]:
@@ -144,13 +158,13 @@ def staged_shards(folder: str) -> set[str]:
 
 def read_staged(folder: str, shard: str) -> pa.Table:
     content = storage.read(url := f"{folder}/{shard}.arrow")
-    if not shard.endswith(_fingerprint(content)):
+    if not shard.endswith(_content_digest(content)):
         storage.remove_file(url)  # so that the next run stages it again
         raise DamagedFile.at(url)
     return pa.ipc.open_stream(content).read_all()
 
 
-def _fingerprint(content: bytes | memoryview) -> str:
+def _content_digest(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()[:_HASH_DIGITS]
 
 
@@ -177,7 +191,7 @@ def _chunks(posts: Iterable[dict[str, Any]], size: int) -> Iterator[tuple[list[d
         yield chunk, work
 
 
-def mark(post: dict[str, Any]) -> int:
+def post_hash(post: dict[str, Any]) -> int:
     """Recognises a post wherever its row has moved."""
     content = "\0".join([post["text"] or "", *(image for image in post["images"] if not is_inside(image))])
     return int.from_bytes(hashlib.blake2b(content.encode(), digest_size=6).digest())

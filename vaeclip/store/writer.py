@@ -11,19 +11,10 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from vaeclip import storage
+from vaeclip import hashing, storage
 from vaeclip.errors import VaeclipError, redact
-from vaeclip.manifest import (
-    FILES_OF_KIND,
-    FORMAT_VERSION,
-    MANIFEST,
-    WORK,
-    Files,
-    Manifest,
-    own_files,
-    read_manifest,
-    replacement_marks,
-)
+from vaeclip.manifest import MANIFEST, Files, Manifest, format_version_of, read_manifest
+from vaeclip.ownership import FILES_OF_KIND, WORK, own_files, replacement_marks
 from vaeclip.store.locks import LOCK_PREFIX, Lock, hold
 
 # A job records where its input lay, but it is the same job after that input has moved.
@@ -44,12 +35,14 @@ def reserve(url: str, kind: str, inputs: Iterable[str | None] = (), names: Colle
     refuse_inputs_inside(url, inputs)
     with hold(url) as lock:
         manifest = read_manifest(url)
-        if manifest and manifest["kind"] != kind:
-            raise VaeclipError(f"{url} holds another kind of output ({manifest['kind']}). Choose another --out.")
-        if manifest and "publishing" in manifest:
+        if manifest and manifest.kind != kind:
+            raise VaeclipError(f"{url} holds another kind of output ({manifest.kind}). Choose another --out.")
+        if manifest and manifest.publishing is not None:
             manifest = _complete_publishing(url, manifest)
-        own = own_files(url, manifest)
-        _refuse_taken(url, [*FILES_OF_KIND[kind], *names, *[MANIFEST] * (manifest is None)], own)
+        needed = [*FILES_OF_KIND[kind], *names]
+        if manifest is None:
+            needed.append(MANIFEST)  # another program may have written one
+        _refuse_taken(url, needed, own_files(url, manifest))
         if kind in ("store", "scores") and manifest is None:
             _refuse_visible_files(url)
         yield lock
@@ -111,17 +104,17 @@ class Writer:
 
     @property
     def same_job(self) -> bool:
-        return self.manifest is not None and _identity(self.manifest["job"]) == _identity(self.job)
+        return self.manifest is not None and _identity(self.manifest.job) == _identity(self.job)
 
     @property
     def moved(self) -> bool:
         """Whether the input lies elsewhere than it did for the output in the folder."""
-        earlier = self.manifest["job"] if self.manifest else self.job
+        earlier = self.manifest.job if self.manifest else self.job
         return any(earlier.get(name) != self.job.get(name) for name in _LOCATIONS)
 
     def refuse_other_job(self) -> None:
         if self.manifest and not self.same_job and self._has_results(self.manifest):
-            theirs, ours = _identity(self.manifest["job"]), _identity(self.job)
+            theirs, ours = _identity(self.manifest.job), _identity(self.job)
             raise self.other_job_error([name for name in ours | theirs if ours.get(name) != theirs.get(name)])
 
     def other_job_error(self, differing: list[str]) -> VaeclipError:
@@ -139,7 +132,7 @@ class Writer:
         if not self.manifest or not self.same_job:
             return {}
         recorded = {name: checksum for name, checksum in self.own.items() if checksum}
-        if self.manifest.get("versions") and self.manifest["versions"] == _versions(self.url, self.own):
+        if self.manifest.versions and self.manifest.versions == _versions(self.url, self.own):
             return recorded
         found = storage.map_urls(storage.file_checksum, [f"{self.url}/{name}" for name in recorded])
         return {name: checksum for (name, checksum), now in zip(recorded.items(), found) if now == checksum}
@@ -149,7 +142,7 @@ class Writer:
         return [name for name, checksum in self.own.items() if self.same_job and checksum and name not in intact]
 
     def is_finished(self) -> bool:
-        return self.manifest is not None and self.same_job and self.manifest["complete"]
+        return self.manifest is not None and self.same_job and self.manifest.complete
 
     def begin(self, names: Collection[str] = ()) -> dict[str, str]:
         """Start the work. Returns the URL at which to write each of `names`.
@@ -161,9 +154,9 @@ class Writer:
         present = self.present()
         if self.manifest and present:
             holds_other_files = present - {*names, *FILES_OF_KIND[self.kind]}
-            if self.manifest["complete"] or not self.same_job or holds_other_files:
+            if self.manifest.complete or not self.same_job or holds_other_files:
                 return {name: in_draft(self.draft, name) for name in names}
-        self._save(self._describe(dict.fromkeys([*sorted(present), *names]), complete=False))
+        self._save(self._unfinished(Manifest(kind=self.kind), dict.fromkeys([*sorted(present), *names])))
         return {name: f"{self.url}/{name}" for name in names}
 
     def announce(self) -> None:
@@ -171,11 +164,14 @@ class Writer:
         if not self.present():
             self.begin()
 
-    def publish(self, files: Files | None = None, later: Collection[str] = (), **fields: Any) -> None:
+    def publish(
+        self, manifest: Manifest | None = None, files: Files | None = None, later: Collection[str] = ()
+    ) -> None:
         """Make `files` the output, in place of the earlier one. Left out, they are all the files in the draft.
 
         Each is taken from the draft if it is there, and must otherwise be in the folder already. A checksum of None
-        is worked out here. `later` are files that this job will add afterwards. `fields` go into the manifest.
+        is worked out here. `later` are files that this job will add afterwards. `manifest` has the fields that are
+        particular to this kind of output.
         """
         drafted = drafted_files(self.draft)
         files = dict.fromkeys(sorted(drafted)) if files is None else dict(files)
@@ -187,19 +183,24 @@ class Writer:
         for name, checksum in files.items():
             files[name] = checksum or storage.file_checksum(drafted.get(name, f"{self.url}/{name}"))
 
-        manifest = self._describe(files | dict.fromkeys(later), complete=False) | fields
         steps = dict.fromkeys(sorted(present - files.keys()), "remove") | dict.fromkeys(moving, "move")
-        manifest["publishing"] = steps
+        manifest = self._unfinished(manifest or Manifest(kind=self.kind), files | dict.fromkeys(later))
+        manifest = manifest.model_copy(update={"publishing": steps})
         self.lock.check()
         if steps:  # recorded first, so that the next job can complete them if this one is killed
-            storage.write_json(f"{self.url}/{MANIFEST}", manifest)
+            manifest.save(self.url)
         self.manifest = _complete_publishing(self.url, manifest)
-        self.own = self.manifest["files"]
+        self.own = own_files(self.url, self.manifest)
         self.clear_work()
 
-    def amend(self, **fields: Any) -> None:
-        """Change fields of the published manifest."""
-        self._save((self.manifest or {}) | fields)
+    @property
+    def sheets(self) -> dict[str, str]:
+        """The spreadsheets that jobs have left for people, with their checksums as written. See `store.sheets`."""
+        return dict(self.manifest.sheets or {}) if self.manifest else {}
+
+    def record_sheet(self, name: str, checksum: str) -> None:
+        assert self.manifest, "a sheet is written after its output"
+        self._save(self.manifest.model_copy(update={"sheets": self.sheets | {name: checksum}}))
 
     def clear_work(self) -> None:
         """Remove the scratch folders of all jobs, and what killed ones left half written."""
@@ -213,7 +214,7 @@ class Writer:
         """After a failure, take back what the job set up, unless it holds work that the next run can use."""
         self.lock.check()
         self.manifest = read_manifest(self.url)
-        if self.manifest and self.same_job and not self.manifest["complete"]:
+        if self.manifest and self.same_job and not self.manifest.complete:
             # A worker may yet write a file that the manifest has reserved, and nothing else would list it.
             if self.own or self._has_results(self.manifest):
                 return
@@ -222,34 +223,35 @@ class Writer:
             storage.remove_tree(self.scratch)
 
     def _has_results(self, manifest: Manifest) -> bool:
-        checkpoints = f"{_scratch(self.url, manifest['job'])}/checkpoints"
-        return (
-            manifest["complete"] or "publishing" in manifest or bool(self.present()) or any(storage.walk(checkpoints))
-        )
+        checkpoints = f"{_scratch(self.url, manifest.job)}/checkpoints"
+        is_published = manifest.complete or manifest.publishing is not None
+        return is_published or bool(self.present()) or any(storage.walk(checkpoints))
 
-    def _describe(self, files: Files, complete: bool) -> Manifest:
-        manifest = {"kind": self.kind, "format_version": FORMAT_VERSION, "job": self.job, "complete": complete}
-        # Spreadsheets for people outlive the output that they came with. See `sheets`.
-        kept = {"sheets": self.manifest["sheets"]} if self.manifest and "sheets" in self.manifest else {}
-        return manifest | kept | {"files": files}
+    def _unfinished(self, manifest: Manifest, files: Files) -> Manifest:
+        """`manifest` with the fields that every output has. Spreadsheets outlive the output that they came with."""
+        version = format_version_of(self.kind)
+        return manifest.model_copy(
+            update={"format_version": version, "job": self.job, "files": files, "sheets": self.sheets or None}
+        )
 
     def _save(self, manifest: Manifest) -> None:
         self.lock.check()
-        storage.write_json(f"{self.url}/{MANIFEST}", manifest)
+        manifest.save(self.url)
         self.manifest, self.own = manifest, own_files(self.url, manifest)
 
 
 def _identity(job: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in job.items() if name not in _LOCATIONS and value is not None}
+    """Settings that are not set do not count, so that a job stays the same when a release adds one."""
+    return {name: value for name, value in job.items() if name not in _LOCATIONS and value not in (None, [])}
 
 
 def _scratch(url: str, job: dict[str, Any]) -> str:
-    return f"{url}/{WORK}/{storage.digest(_identity(job))}"
+    return f"{url}/{WORK}/{hashing.digest(_identity(job))}"
 
 
 def _complete_publishing(url: str, manifest: Manifest) -> Manifest:
     """Carry out the manifest's `publishing` steps and mark it complete. Each step can be repeated safely."""
-    steps, draft = manifest["publishing"], f"{_scratch(url, manifest['job'])}/draft"
+    steps, draft = manifest.publishing or {}, f"{_scratch(url, manifest.job)}/draft"
     marks = replacement_marks(manifest)
     for mark in marks:
         storage.write(f"{url}/{mark}", b"vaeclip is replacing the parts in this folder.\n")
@@ -263,10 +265,9 @@ def _complete_publishing(url: str, manifest: Manifest) -> Manifest:
     for folder in {posixpath.dirname(name) for name in outdated} - {url}:
         storage.remove_if_empty(folder)
 
-    manifest = {name: value for name, value in manifest.items() if name != "publishing"} | {"complete": True}
-    if versions := _versions(url, manifest["files"]):
-        manifest["versions"] = versions
-    storage.write_json(f"{url}/{MANIFEST}", manifest)
+    versions = _versions(url, manifest.files or {})
+    manifest = manifest.model_copy(update={"publishing": None, "complete": True, "versions": versions})
+    manifest.save(url)
     return manifest
 
 
@@ -287,9 +288,10 @@ def _existing(url: str, names: Iterable[str]) -> set[str]:
 def _refuse_taken(url: str, names: Iterable[str], own: Files) -> None:
     new = [name for name in names if name not in own]
     folders = {posixpath.dirname(name) for name in new} - {""}
-    for name in [*dict(_listed(url, new)), *_existing(url, folders)]:
+    files_in_place_of_folders = _existing(url, folders)
+    if taken := [*dict(_listed(url, new)), *files_in_place_of_folders]:
         raise VaeclipError(
-            f"This job would replace {url}/{name}, which no vaeclip manifest lists as its own. "
+            f"This job would replace {url}/{taken[0]}, which no vaeclip manifest lists as its own. "
             "Move it away, or choose another --out."
         )
 
@@ -305,4 +307,4 @@ def _versions(url: str, files: Files) -> str | None:
     if storage.is_local(url):
         return None
     tags = {name: entry.get("ETag") or entry.get("etag") for name, entry in _listed(url, filter(files.get, files))}
-    return storage.digest(tags) if tags and all(tags.values()) else None
+    return hashing.digest(tags) if tags and all(tags.values()) else None

@@ -1,1 +1,1 @@
-"""The training stages and calibration, free of Ray."""
+"""The training loop and the stages that it runs, free of Ray."""

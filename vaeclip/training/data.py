@@ -1,73 +1,95 @@
 """A worker's copy of the posts that it trains and validates on."""
 
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from vaeclip import cache
 from vaeclip.copies.splits import TEST
-from vaeclip.evidence.ngrams import READ_CHARACTERS
-from vaeclip.store.parts import EMBEDDINGS, embedding_matrix
+from vaeclip.features.batch import BATCH_COLUMNS, MODALITIES, RAW_TEXT_CHARACTERS, Batch
+from vaeclip.store.column_groups import ColumnGroup, columns_of
+from vaeclip.store.columns import embedding_matrices
 from vaeclip.training.selection import Selection
 
 IN_MEMORY_BYTES = 2**28  # a larger matrix is mapped from local disk
-MOST_FOR_LINEAR_MODELS = 50_000  # these are fitted in one piece, so they see a sample of a larger set
+LARGEST_SAMPLE = 50_000
+_ROWS_AT_ONCE = 512
 
 
 @dataclass(frozen=True)
-class Posts:
+class TrainingData:
+    """Posts are named by their positions in `selection`."""
+
     selection: Selection
-    images: np.ndarray  # [N, D] float16, zeros where absent
-    texts: np.ndarray
-    sample: np.ndarray  # ascending positions of the posts for the linear models and calibration
-    raw_texts: list[str | None]  # the raw texts of that sample
+    embeddings: dict[str, np.ndarray]  # by modality: [N, D] float16, with zeros where a post lacks it
+    # Linear models and the calibrator are fitted in one piece, so in a large set they see only a sample.
+    sample: np.ndarray  # ascending positions
+    sample_columns: pa.Table  # the sample's `text`, and the columns of the model's column groups
+    hidden: Sequence[str] = ()  # modalities that the model may not look at
 
     @classmethod
-    def load(cls, selection: Selection) -> "Posts":
+    def load(cls, selection: Selection, groups: Sequence[ColumnGroup] = ()) -> "TrainingData":
         """Test posts are never read."""
         selection = selection.take(selection.splits != TEST)
-        n, width = len(selection.rows), selection.store.width
-        images, texts = _matrix(n, width), _matrix(n, width)
-        sample = np.sort(np.random.default_rng(0).permutation(n)[:MOST_FOR_LINEAR_MODELS])
-        wording, start = [], 0
-        for part in selection.store.take(selection.rows, [*EMBEDDINGS, "text"]):
+        store, n = selection.store, len(selection.rows)
+        embeddings = {modality: _empty_matrix(n, store.width) for modality in MODALITIES}
+        sample = np.sort(np.random.default_rng(0).permutation(n)[:LARGEST_SAMPLE])
+        sampled_parts, start = [], 0
+        for part in store.take(selection.rows, [*BATCH_COLUMNS, *columns_of(groups)], groups):
             stop = start + len(part)
-            images[start:stop], texts[start:stop] = (embedding_matrix(part[name], width) for name in EMBEDDINGS)
-            sampled = sample[slice(*np.searchsorted(sample, [start, stop]))] - start
-            wording += [text and text[:READ_CHARACTERS] for text in part["text"].take(sampled).to_pylist()]
+            for modality, matrix in embedding_matrices(part, store.width).items():
+                embeddings[modality][start:stop] = matrix
+            first, last = np.searchsorted(sample, [start, stop])
+            sampled = part.select(["text", *columns_of(groups)]).take(sample[first:last] - start)
+            texts = pc.utf8_slice_codeunits(sampled["text"], 0, RAW_TEXT_CHARACTERS)
+            sampled_parts.append(sampled.set_column(0, "text", texts))
             start = stop
-        return cls(selection, images, texts, sample, wording)
+        return cls(selection, embeddings, sample, pa.concat_tables(sampled_parts).combine_chunks())
 
-    def embeddings(self, rows: Tensor | np.ndarray, device: str = "cpu") -> tuple[Tensor, Tensor]:
-        """[B, D] float32 twice."""
-        return take(self.images, rows, device), take(self.texts, rows, device)
+    def hiding(self, modalities: Sequence[str]) -> "TrainingData":
+        return replace(self, hidden=modalities)
+
+    def present(self, rows: np.ndarray) -> dict[str, Tensor]:
+        """For each modality, which of these posts have it and may show it."""
+        return {
+            modality: torch.from_numpy((ids[rows] >= 0) & (modality not in self.hidden))
+            for modality, ids in self.selection.ids.items()
+        }
+
+    def having(self, rows: np.ndarray, *modalities: str) -> np.ndarray:
+        """Those of `rows` that have all of these modalities."""
+        for modality in modalities:
+            rows = rows[self.present(rows)[modality].numpy()]
+        return rows
+
+    def embedding(self, modality: str, rows: Tensor | np.ndarray, device: str) -> Tensor:
+        """[B, D] float32."""
+        values = torch.from_numpy(self.embeddings[modality][np.asarray(rows)]).to(device).float()
+        return torch.zeros_like(values) if modality in self.hidden else values
+
+    def batch(self, rows: Tensor | np.ndarray, device: str = "cpu", modalities: Sequence[str] = MODALITIES) -> Batch:
+        """Any posts, with only the embeddings of `modalities`."""
+        return Batch(
+            embeddings={modality: self.embedding(modality, rows, device) for modality in modalities},
+            present={modality: mask.to(device) for modality, mask in self.present(np.asarray(rows)).items()},
+        )
+
+    def sample_batch(self, positions: np.ndarray) -> Batch:
+        """The posts at these positions in the sample, with all their columns."""
+        return replace(self.batch(self.sample[positions]), columns=self.sample_columns.take(positions))
 
 
-def take(matrix: np.ndarray, rows: Tensor | np.ndarray, device: str) -> Tensor:
-    return torch.from_numpy(matrix[np.asarray(rows)]).to(device).float()
+def in_blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE))
 
 
-def repeat_weights(selection: Selection) -> np.ndarray:
-    """A viral post is one piece of evidence, not thousands.
-
-    Each duplicate group counts once, and within it the repeats of an image or a text share that image's or text's part.
-    """
-    groups = selection.duplicates
-
-    def repeats(ids: np.ndarray) -> np.ndarray:
-        _, inverse, counts = np.unique(groups * (ids.max() + 2) + ids + 1, return_inverse=True, return_counts=True)
-        return counts[inverse]
-
-    weights = 1 / np.maximum(
-        repeats(selection.image_ids), np.where(selection.text_ids < 0, 1, repeats(selection.text_ids))
-    )
-    return (weights / np.bincount(groups, weights)[groups]).astype(np.float32)
-
-
-def _matrix(n: int, width: int) -> np.ndarray:
+def _empty_matrix(n: int, width: int) -> np.ndarray:
     if 2 * n * width <= IN_MEMORY_BYTES:
         return np.zeros((n, width), dtype=np.float16)
     # The system's temporary folder may itself be in memory.

@@ -1,25 +1,39 @@
-"""Which posts of a store a job trains on: their labels, duplicate groups and sides. Holds no embeddings."""
+"""Which posts of a store a job trains on: their labels, duplicate groups and splits. It holds no embeddings."""
 
 import hashlib
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vaeclip import storage
-from vaeclip.copies import splits
-from vaeclip.copies.duplicates import components, duplicate_groups, same_value
-from vaeclip.copies.fingerprints import codes, describe, has_image, has_text, image_ids
+from vaeclip import hashing
+from vaeclip.copies.duplicates import components, duplicate_groups
+from vaeclip.copies.identity import image_ids, text_ids
+from vaeclip.copies.links import same_value
+from vaeclip.copies.settings import SplitSettings
+from vaeclip.copies.splits import (
+    SHARES,
+    SPLITS,
+    TRAIN,
+    assign_groups,
+    by_time,
+    check_split,
+    complete_split,
+    parse_times,
+)
 from vaeclip.corpus.labels import describe_classes, order_classes, refuse_small_classes
 from vaeclip.errors import VaeclipError
-from vaeclip.settings import SplitSettings
+from vaeclip.features.fingerprints import has_image, has_text, load_fingerprints
+from vaeclip.store.columns import present
 from vaeclip.store.labelled import find_labelled
-from vaeclip.store.parts import Store, present
+from vaeclip.store.reader import Store
+
+_OWN_SPLIT = "corpus's own split"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Selection:
     """Each array has one entry a selected post. A corpus of unlabelled pairs has no classes, and labels of 0."""
 
@@ -27,75 +41,114 @@ class Selection:
     rows: np.ndarray  # positions in the store
     classes: list[str]  # the real class first
     labels: np.ndarray
-    splits: np.ndarray
+    splits: np.ndarray  # TRAIN, VAL or TEST
     groups: np.ndarray  # kept whole by the split, and so by folds
     duplicates: np.ndarray  # groups of copies and near-copies
-    image_ids: np.ndarray  # equal for equal images; -1 for none
-    text_ids: np.ndarray
-    protocol: str
+    ids: dict[str, np.ndarray]  # by modality: equal for equal images or texts, and -1 for none
+    protocol: str  # how the split was made, in words
 
     @property
-    def key(self) -> str:
+    def digest(self) -> str:
+        """Changes with the posts, their labels or their split."""
         content = hashlib.sha256(np.stack([self.rows, self.labels, self.splits, self.groups]).tobytes()).hexdigest()
-        return storage.digest(self.store.fingerprint, self.classes, content)
+        return hashing.digest(self.store.digest, self.classes, content)
+
+    def prior(self) -> np.ndarray:
+        """The share of each class in train."""
+        counts = np.bincount(self.labels[self.splits == TRAIN], minlength=len(self.classes)).clip(1)
+        return counts / counts.sum()
 
     def summary(self) -> str:
-        sides = ", ".join(f"{(self.splits == side).sum():,} {name}" for side, name in enumerate(splits.SPLITS))
-        return f"Using the {self.protocol}: {sides}." + (f" {describe_classes(self.classes)}" if self.classes else "")
+        sizes = ", ".join(f"{(self.splits == split).sum():,} {name}" for split, name in enumerate(SPLITS))
+        return f"Using the {self.protocol}: {sizes}." + (f" {describe_classes(self.classes)}" if self.classes else "")
 
     def take(self, kept: np.ndarray) -> "Selection":
-        arrays: dict[str, Any] = {
-            name: value[kept] for name, value in vars(self).items() if isinstance(value, np.ndarray)
-        }
-        return replace(self, **arrays)
+        return replace(
+            self,
+            rows=self.rows[kept],
+            labels=self.labels[kept],
+            splits=self.splits[kept],
+            groups=self.groups[kept],
+            duplicates=self.duplicates[kept],
+            ids={modality: ids[kept] for modality, ids in self.ids.items()},
+        )
 
 
-def select(store: Store, settings: SplitSettings, pairs_only: bool = False) -> tuple[Selection, pa.Table, list[str]]:
-    """The selection; its posts' fingerprints, ids, labels and sides; and notes for the user."""
-    column = store.column(settings.split_by) if settings.split_by else None
-    if settings.split == "time" and not column:
-        raise VaeclipError("--split time needs the column of times: add --split-by COLUMN.")
-    if settings.split == "random" and column:
-        raise VaeclipError("--split random cannot keep a column's values on one side. Drop it or --split-by.")
+class Selected(NamedTuple):
+    selection: Selection
+    posts: pa.Table  # what a model keeps of them, as posts.parquet
+    notes: list[str]  # for the user
+
+
+class _Split(NamedTuple):
+    splits: np.ndarray
+    groups: np.ndarray
+    protocol: str
+
+
+def select(store: Store, settings: SplitSettings, pairs_only: bool = False) -> Selected:
+    """The labelled posts. If there are none, or with `pairs_only`, every post that has an image and a text."""
+    column = _split_column(store, settings)
     labelled = find_labelled(store, settings)
     classes = order_classes(labelled.labels, settings.real_label, labelled.headers) if labelled.labels else []
-    number = {name: position for position, name in enumerate(classes)}
-    rows, labels = labelled.rows, np.array([number[label] for label in labelled.labels], dtype=np.int64)
-    if pairs_only or not classes:
-        rows, labels = np.arange(store.rows), np.zeros(store.rows, dtype=np.int64)
-        labels[labelled.rows] = [number[label] for label in labelled.labels]
+    takes_pairs = pairs_only or not classes
 
-    posts = describe(store, rows, ["key", "id", "split", "group", *filter(None, [column])], to_show=True)
-    usable = has_image(posts) | has_text(posts) if classes and not pairs_only else has_image(posts) & has_text(posts)
+    rows = np.arange(store.rows) if takes_pairs else labelled.rows
+    labels = np.zeros(len(rows), dtype=np.int64)
+    labels[np.searchsorted(rows, labelled.rows)] = labelled.class_numbers(classes)
+    posts = load_fingerprints(store, rows, ["key", "id", "split", "group", "text", "text_bits"])
+    usable = has_image(posts) & has_text(posts) if takes_pairs else has_image(posts) | has_text(posts)
     if not usable.any():
         raise VaeclipError(
             f"{store.url} has nothing to train on: no labelled posts and no image-text pairs. See --labels."
         )
     posts, rows, labels = posts.filter(usable), rows[usable], labels[usable]
-    if classes and not pairs_only:
+    if not takes_pairs:
         refuse_small_classes(dict(zip(classes, np.bincount(labels, minlength=len(classes)).tolist())))
 
     # The paper's random split measures memory, so there every post stands alone.
     duplicates = np.arange(len(posts)) if settings.split == "random" else duplicate_groups(posts)
-    sides, groups, protocol = _split(posts, labels, duplicates, column, settings)
-    notes = labelled.notes + _test_side_notes(posts, np.isin(rows, labelled.rows[labelled.from_table]), protocol)
+    split_by = store.rows_at(rows, [column]) if column else None
+    splits, groups, protocol = _split(posts, labels, duplicates, split_by, settings)
+    notes = labelled.notes
+    if protocol == _OWN_SPLIT:
+        notes = notes + _unused_label_notes(posts, from_table=np.isin(rows, labelled.rows[labelled.from_table]))
     if not pairs_only:
         try:
-            splits.check_split(sides, labels, classes, protocol, "own" not in protocol)
+            check_split(splits, labels, classes, protocol, drawn=protocol != _OWN_SPLIT)
         except VaeclipError as error:
             raise VaeclipError(" ".join([str(error), *notes])) from None
+
     selection = Selection(
-        store, rows, classes, labels, sides, groups, duplicates, image_ids(posts), codes(posts["text_hash"]), protocol
+        store=store,
+        rows=rows,
+        classes=classes,
+        labels=labels,
+        splits=splits,
+        groups=groups,
+        duplicates=duplicates,
+        ids={"image": image_ids(posts), "text": text_ids(posts)},
+        protocol=protocol,
     )
-    posts = posts.drop_columns(list({"split", "group", column or "group"} - {"id"}))
-    posts = posts.append_column("label", (pa.array(classes) if classes else pa.nulls(1, pa.string())).take(labels))
-    return selection, posts.append_column("side", pa.array(splits.SPLITS).take(sides)), notes
+    posts = posts.drop_columns(["split", "group"])
+    label_names = pa.array(classes).take(labels) if classes else pa.nulls(len(posts), pa.string())
+    posts = posts.append_column("label", label_names)
+    return Selected(selection, posts.append_column("side", pa.array(SPLITS).take(splits)), notes)
 
 
-def _test_side_notes(posts: pa.Table, from_table: np.ndarray, protocol: str) -> list[str]:
+def _split_column(store: Store, settings: SplitSettings) -> str | None:
+    if settings.split == "time" and not settings.split_by:
+        raise VaeclipError("--split time needs the column of times: add --split-by COLUMN.")
+    if settings.split == "random" and settings.split_by:
+        raise VaeclipError("--split random cannot keep a column's values on one side. Drop it or --split-by.")
+    return store.column(settings.split_by) if settings.split_by else None
+
+
+def _unused_label_notes(posts: pa.Table, from_table: np.ndarray) -> list[str]:
     """A reviewer who labels posts expects the model to learn from them."""
-    on_test_side = pc.equal(posts["split"], "test").fill_null(False).to_numpy(zero_copy_only=False)
-    if "own" not in protocol or not (count := int((from_table & on_test_side).sum())):
+    in_test = pc.equal(posts["split"], "test").fill_null(False).to_numpy(zero_copy_only=False)
+    count = (from_table & in_test).sum()
+    if not count:
         return []
     return [
         f"Labels: {count:,} of the {from_table.sum():,} posts that the table labels are on the corpus's test side, so "
@@ -104,26 +157,34 @@ def _test_side_notes(posts: pa.Table, from_table: np.ndarray, protocol: str) -> 
 
 
 def _split(
-    posts: pa.Table, labels: np.ndarray, duplicates: np.ndarray, column: str | None, settings: SplitSettings
-) -> tuple[np.ndarray, np.ndarray, str]:
+    posts: pa.Table, labels: np.ndarray, duplicates: np.ndarray, split_by: pa.Table | None, settings: SplitSettings
+) -> _Split:
+    """`split_by` holds the one column that the user named, if any."""
+
+    def drawn(groups: np.ndarray, protocol: str) -> _Split:
+        return _Split(assign_groups(groups, labels, SHARES, settings.seed), groups, protocol)
+
     if settings.split == "random":
-        return splits.assign_groups(duplicates, labels, splits.SHARES, settings.seed), duplicates, "random split"
+        return drawn(duplicates, "random split")
     groups = duplicate_groups(posts, posts["group"]) if present(posts["group"]).any() else duplicates
-    if column and settings.split == "time":
-        return (
-            splits.by_time(splits.parse_times(posts[column].to_pylist(), column)),
-            groups,
-            f"split by time ({column})",
-        )
-    if column:
-        if not present(posts[column]).any():
-            raise VaeclipError(f"Cannot split by {column!r}: it is blank in every post.")
-        # Copies tie values together. Mere near-copies may not, or a few would chain all events into one.
-        links = [same_value(posts[name]) for name in (column, "group", "image_hashes", "text_hash")]
-        blank = np.where(present(posts[column]), -1, groups)
-        groups = components(len(posts), [*links, same_value(pa.chunked_array([pa.array(blank, mask=blank < 0)]))])
-        return splits.assign_groups(groups, labels, splits.SHARES, settings.seed), groups, f"split by {column}"
-    own = pc.index_in(posts["split"], pa.array(splits.SPLITS)).fill_null(-1).to_numpy().astype(np.int64)
+    if split_by is not None:
+        name, values = split_by.column_names[0], split_by.column(0)
+        if settings.split == "time":
+            return _Split(by_time(parse_times(values.to_pylist(), name)), groups, f"split by time ({name})")
+        if not present(values).any():
+            raise VaeclipError(f"Cannot split by {name!r}: it is blank in every post.")
+        return drawn(_groups_by_value(posts, values, groups), f"split by {name}")
+    own = pc.index_in(posts["split"], pa.array(SPLITS)).fill_null(-1).to_numpy().astype(np.int64)
     if settings.split == "grouped" or (own < 0).all():
-        return splits.assign_groups(groups, labels, splits.SHARES, settings.seed), groups, "split by duplicate groups"
-    return splits.complete_split(own, groups, labels, settings.seed), groups, "corpus's own split"
+        return drawn(groups, "split by duplicate groups")
+    return _Split(complete_split(own, groups, labels, settings.seed), groups, _OWN_SPLIT)
+
+
+def _groups_by_value(posts: pa.Table, values: pa.ChunkedArray, duplicate_groups: np.ndarray) -> np.ndarray:
+    """Posts with one value share a group. Those without a value keep their duplicate groups.
+
+    Exact copies tie values together. Mere near-copies do not, because a few of them would chain all events into one.
+    """
+    groups_of_blanks = pa.chunked_array([pa.array(duplicate_groups, mask=present(values))])
+    columns = [values, posts["group"], posts["image_hashes"], posts["text_hash"], groups_of_blanks]
+    return components(len(posts), map(same_value, columns))

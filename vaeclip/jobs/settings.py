@@ -1,0 +1,78 @@
+"""The settings of each command, put together from those of the packages that it uses."""
+
+from typing import Literal
+
+import pydantic
+from pydantic import Field
+
+from vaeclip.copies.settings import SplitSettings
+from vaeclip.corpus.settings import LabelColumnSettings, LabelSettings
+from vaeclip.detector.settings import PRESETS, ROBUST_MATCHING, LoadSettings, ModelSettings, VerdictSettings
+from vaeclip.evaluation.settings import ReportSettings
+from vaeclip.features.settings import CheckpointSettings, EncoderSettings
+from vaeclip.papers.settings import MatcherSettings
+from vaeclip.review.settings import CompareSettings, QueueSettings
+from vaeclip.runtime.settings import RuntimeSettings
+from vaeclip.settings import Heading
+from vaeclip.store.settings import OutputSettings, StagingSettings
+
+
+class JobSettings(RuntimeSettings, OutputSettings):
+    pass
+
+
+class EmbedSettings(JobSettings, EncoderSettings, StagingSettings):
+    pass
+
+
+class TrainSettings(JobSettings, ModelSettings, SplitSettings):
+    presets = PRESETS
+
+
+class TuneSettings(TrainSettings):
+    heading = Heading.TRAINING
+
+    workers: int | None = Field(None, ge=1)
+    """Give each trial this many Ray Train workers. Left out, only trials on large stores get one."""
+    trials: int = Field(32, ge=1)
+    """Settings to try. The first is the defaults."""
+
+
+class EvaluateSettings(LoadSettings, ReportSettings, OutputSettings, LabelSettings):
+    pass
+
+
+class ScoreSettings(LoadSettings, CompareSettings, QueueSettings, VerdictSettings, EmbedSettings):
+    encoder: str = ""
+    """Where the model's encoder is now, if it has moved."""
+
+
+class RunSettings(QueueSettings, VerdictSettings, LabelColumnSettings, TrainSettings, EvaluateSettings, EmbedSettings):
+    pass
+
+
+class DemoSettings(CheckpointSettings, OutputSettings):
+    pass
+
+
+class FinetuneSettings(LabelColumnSettings, MatcherSettings, EmbedSettings, SplitSettings):
+    heading = Heading.TRAINING
+    presets = {"robust-matching": ROBUST_MATCHING}
+
+    preset: Literal["default", "robust-matching"] = "default"
+    """The second paper's procedure as published. Other settings override it."""
+    layers: int | Literal["all"] = 1
+    """Blocks to train at the top of each tower, or all for every weight."""
+    matcher_epochs: int = Field(3, ge=1)
+    """Most passes over the pairs."""
+    matcher_batch_size: int = Field(64, ge=2)
+    """Pairs in one step, over all workers."""
+    matcher_learning_rate: float = Field(2e-5, gt=0)
+    """Peak learning rate of the matching loss."""
+
+    @pydantic.field_validator("layers")
+    @classmethod
+    def _at_least_one(cls, layers: int | str) -> int | str:
+        if isinstance(layers, int) and layers < 1:
+            raise ValueError("must be 1 or more, or all")
+        return layers

@@ -1,0 +1,92 @@
+"""Outputs with one part for each part of a store: scores and column groups. A rerun computes only what has changed."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import pyarrow as pa
+
+from vaeclip import storage
+from vaeclip.manifest import DerivedPart, PartsManifest, ScoresPart
+from vaeclip.store.column_groups import ColumnGroup, PartReader
+from vaeclip.store.columns import count_values
+from vaeclip.store.parts import write_part
+from vaeclip.store.reader import Store, derived_name
+from vaeclip.store.resume import Summarise, WrittenPart, earlier_work, files_of
+from vaeclip.store.writer import Writer
+
+D = TypeVar("D", bound=DerivedPart)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartTask:
+    """One part to compute."""
+
+    source: PartReader
+    rows: int
+    name: str
+    target: str  # the URL at which to write it
+
+    def write(self, table: pa.Table, summarise: Summarise[D]) -> WrittenPart[D]:
+        """The part itself records its source, because a job may be killed before it writes the manifest."""
+        table = table.replace_schema_metadata({"source": self.source.checksum or ""})
+        return WrittenPart(summarise(self.name, table), write_part(self.target, table))
+
+
+class DerivedParts(Generic[D]):
+    """The parts of one output: those that earlier runs have finished, and tasks for the others."""
+
+    def __init__(self, store: Store, writer: Writer, summarise: Summarise[D], suffix: str = ".parquet") -> None:
+        self.writer = writer
+        sources = {derived_name(part.name, suffix): part for part in store.manifest.parts}
+        self.names = list(sources)
+        earlier = earlier_work(writer, summarise)
+        self.damaged = [name for name in earlier.damaged if name in sources]
+        # A store's part keeps its name when it is repaired or encoded in another precision, but not its checksum.
+        self.finished = {
+            name: part
+            for name, part in earlier.parts.items()
+            if name in sources and part.entry.source == store.output.checksum(sources[name].name)
+        }
+        targets = writer.begin(self.names)
+        for name, url in earlier.urls.items():  # an outdated part in the draft must not be published as the new one
+            if name not in self.finished and storage.is_within(url, writer.draft):
+                storage.remove_file(url)
+        self.tasks = [
+            PartTask(source=store.reader(source.name), rows=source.rows, name=name, target=targets[name])
+            for name, source in sources.items()
+            if name not in self.finished
+        ]
+
+    @property
+    def rows_to_do(self) -> int:
+        return sum(task.rows for task in self.tasks)
+
+    def add(self, parts: list[WrittenPart[D]]) -> int:
+        """Take in parts that have been written. Returns their number of rows."""
+        self.writer.lock.check_cheaply()
+        self.finished |= {part.entry.name: part for part in parts}
+        return sum(part.entry.rows for part in parts)
+
+    def publish(self, schema: type[PartsManifest]) -> None:
+        parts = [self.finished[name] for name in self.names]
+        manifest = schema.model_validate({"parts": [part.entry for part in parts]})
+        self.writer.publish(manifest, files_of(parts))
+
+
+def summarise_derived_part(name: str, table: pa.Table) -> DerivedPart:
+    source = (table.schema.metadata or {}).get(b"source", b"").decode()
+    return DerivedPart(name=name, rows=len(table), source=source or None)
+
+
+def summarise_scores_part(name: str, table: pa.Table) -> ScoresPart:
+    return ScoresPart(
+        **summarise_derived_part(name, table).model_dump(),
+        status=count_values(table["status"]),
+        predictions=count_values(table["prediction"]),
+    )
+
+
+def write_group_part(group: ColumnGroup, task: PartTask) -> WrittenPart[DerivedPart]:
+    """Compute one part of a column group. What is stored of the group may be damaged, so it is not read."""
+    source = PartReader(task.source.url, task.source.checksum)
+    return task.write(source.read(list(group.columns), [group]), summarise_derived_part)
