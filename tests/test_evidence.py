@@ -13,6 +13,7 @@ import torch
 from gradients import on_two_workers
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
 from torch import tensor
 from world import QUICK, cli, table
 
@@ -80,7 +81,9 @@ def test_a_linear_source_brings_its_baseline_and_leaves_earlier_models_alone(tmp
     assert vaeclip.evaluate(store, model, tmp_path / "after") == before
     vaeclip.train(store, tmp_path / "model", **QUICK)
     baselines = vaeclip.evaluate(store, tmp_path / "model", tmp_path / "evaluation")["baselines"]
-    assert list(baselines) == [*before["baselines"], "length"] and baselines["length"]["auc"] > 0.55
+    assert list(baselines) == [*before["baselines"], "length"]
+    test = table(store)[table(tmp_path / "model/posts.parquet")["side"] == "test"]
+    assert baselines["length"]["auc"] == pytest.approx(roc_auc_score(test["label"] == "fake", test["text"].str.len()))
     assert json.loads((tmp_path / "model/model.json").read_text())["sources"][-1] == "length"
 
 
