@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from vaeclip import hashing
-from vaeclip.copies.splits import TRAIN, assign_groups
+from vaeclip.copies.splits import TRAIN, VAL, assign_groups
 from vaeclip.detector.ensemble import FoldEnsemble
 from vaeclip.detector.held_out import HeldOutEvidence
 from vaeclip.detector.settings import FoldSettings
@@ -35,6 +35,7 @@ class CrossFitting:
             shares = np.ones(self.count)
             self.fold_of_post[train] = assign_groups(selection.groups[train], selection.labels[train], shares, seed)
 
+        self.is_val = selection.splits == VAL
         self.held_out: dict[str, HeldOutEvidence] = {}  # by source
         self.history: list[Record] = []
 
@@ -64,7 +65,7 @@ class CrossFitting:
                 between_folds()
             with seeded(self.seed, fold.number):
                 self.history += source.fit(fold) or []
-            held_out.add(source.eval(), fold)
+            held_out.add(source, self.data, fold.is_held_out | self.is_val)
         ensemble.keep(copies)
 
     def fit_apart(self, ensemble: FoldEnsemble) -> None:
@@ -81,11 +82,13 @@ class CrossFitting:
             if fold.number % group.size == group.rank:
                 with seeded(self.seed, fold.number):
                     source.fit(fold)
-                held_out.add(source.eval(), fold)
+                held_out.add(source, self.data, fold.is_held_out)
         for number, source in enumerate(copies):
             source.load_state_dict(group.broadcast(source.state_dict, source=number % group.size))
         held_out.sums = {name: group.all_reduce(values) for name, values in held_out.sums.items()}
         ensemble.keep(copies)
+        for source in ensemble.copies:
+            held_out.add(source, self.data, self.is_val)
         tensors = {"weights": ensemble.state_dict(), "held_out": held_out.sums}
         self.loop.checkpoints.save(checkpoint, SavedState({}, tensors))
 

@@ -17,10 +17,9 @@ from vaeclip.detector.calibration import Uncalibrated
 from vaeclip.detector.thresholds import threshold_table
 from vaeclip.errors import VaeclipError
 from vaeclip.evidence.source import Evidence, EvidenceSource
-from vaeclip.features.batch import BOTH, Batch, modality_mask
+from vaeclip.features.batch import BOTH, MODALITIES, Batch, modality_mask
 from vaeclip.papers.vae_clip import label_loss
 from vaeclip.training.data import TrainingData, in_blocks
-from vaeclip.training.fold import Fold
 from vaeclip.training.sampling import balance_across_modalities
 
 _VARIANTS = ((), ("image",), ("text",))  # the modalities that each one lacks
@@ -28,33 +27,32 @@ _VARIANT_WEIGHT = 0.5  # of a post without one of its modalities, beside 1 for t
 
 
 class HeldOutEvidence:
-    """One source's evidence on the sample, summed over the folds that have judged each post."""
+    """One source's evidence on the sample, summed over the copies that have judged each post."""
 
     def __init__(self, source: EvidenceSource, posts: int) -> None:
         self.sums = {
             "logits": torch.zeros(len(_VARIANTS), posts, len(source.trust), source.classes),
             "features": torch.zeros(len(_VARIANTS), posts, len(source.slopes)),
-            "folds": torch.zeros(posts),
+            "copies": torch.zeros(posts),
         }
 
     @torch.no_grad()
-    def add(self, source: EvidenceSource, fold: Fold) -> None:
-        """Have a copy that was fitted on `fold` judge the posts that it has not learned from."""
-        data = fold.data
-        is_unseen = fold.is_held_out | (data.selection.splits == VAL)
-        for positions in in_blocks(np.flatnonzero(is_unseen[data.sample])):
-            for variant, evidence in enumerate(_evidence_by_variant(source, data.sample_batch(positions))):
+    def add(self, source: EvidenceSource, data: TrainingData, to_judge: np.ndarray) -> None:
+        """Have a fitted copy judge some posts that it has not learned from. `to_judge` is a mask over all of `data`."""
+        for positions in in_blocks(np.flatnonzero(to_judge[data.sample])):
+            batch = data.sample_batch(positions, source.requires or MODALITIES)
+            for variant, evidence in enumerate(_evidence_by_variant(source.eval(), batch)):
                 self.sums["logits"][variant, positions] += evidence.logits
                 self.sums["features"][variant, positions] += evidence.features
-            self.sums["folds"][positions] += 1
+            self.sums["copies"][positions] += 1
 
     def is_judged(self) -> np.ndarray:
-        return self.sums["folds"].numpy() > 0
+        return self.sums["copies"].numpy() > 0
 
     def mean(self, variants: np.ndarray | int, positions: np.ndarray) -> Evidence:
-        folds = self.sums["folds"][positions]
+        copies = self.sums["copies"][positions]
         logits, features = self.sums["logits"][variants, positions], self.sums["features"][variants, positions]
-        return Evidence(logits / folds[:, None, None], features / folds[:, None])
+        return Evidence(logits / copies[:, None, None], features / copies[:, None])
 
 
 class Calibrated(NamedTuple):

@@ -55,7 +55,7 @@ class EvidenceSource(nn.Module):
 
     name: ClassVar[str]  # in the calibrator and in the saved weights
     reason: ClassVar[str]  # its effect is reported in the column reason_<reason>, which sources may share
-    # The modalities that it reads. It says nothing about a post that lacks one. With none, it reads what a post has.
+    # All the modalities that it reads. It says nothing of a post that lacks one. With none, it reads what a post has.
     requires: ClassVar[tuple[str, ...]] = ()
     column_groups: ClassVar[tuple[ColumnGroup, ...]] = ()  # their columns are in each batch
 

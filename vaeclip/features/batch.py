@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from vaeclip.store.columns import EMBEDDING_OF, EMBEDDINGS, embedding_matrices, present
 
@@ -68,7 +67,9 @@ class Batch:
 
     def centred(self, modality: str, mean: Tensor) -> Tensor:
         """[B, D]: the embeddings less `mean`, at unit length again. Absent ones stay zeros."""
-        return normalize(self.embeddings[modality] - mean) * self.present[modality][:, None]
+        centred = self.embeddings[modality] - mean
+        lengths = torch.linalg.vector_norm(centred, dim=1).clamp(min=1e-12)
+        return centred.mul_((self.present[modality] / lengths)[:, None])
 
     def take(self, rows: np.ndarray) -> "Batch":
         return Batch(

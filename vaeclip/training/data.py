@@ -80,9 +80,10 @@ class TrainingData:
             present={modality: mask.to(device) for modality, mask in self.present(np.asarray(rows)).items()},
         )
 
-    def sample_batch(self, positions: np.ndarray) -> Batch:
+    def sample_batch(self, positions: np.ndarray, modalities: Sequence[str] = MODALITIES) -> Batch:
         """The posts at these positions in the sample, with all their columns."""
-        return replace(self.batch(self.sample[positions]), columns=self.sample_columns.take(positions))
+        batch = self.batch(self.sample[positions], modalities=modalities)
+        return replace(batch, columns=self.sample_columns.take(positions))
 
 
 def in_blocks(rows: np.ndarray) -> Iterator[np.ndarray]:
