@@ -16,11 +16,11 @@ from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import VaeclipError
 
 _SIDECARS = (".txt", ".json", ".cls")
-FoldTrainer = tuple[str, str, FoundImage | bytes]  # the post's id, the file's name, and its image or content
+Member = tuple[str, str, FoundImage | bytes]  # the post's id, the file's name, and its image or content
 
 
 def read_tar(source: Source, settings: CorpusSettings) -> Rows:
-    def members() -> Iterator[FoldTrainer]:
+    def members() -> Iterator[Member]:
         stamp = storage.current_stamp(source.url) or ""
         with storage.stream(source.url, unzip=True) as file, tarfile.open(fileobj=file, mode="r:") as tar:
             for member in tar:
@@ -44,7 +44,7 @@ def read_tar(source: Source, settings: CorpusSettings) -> Rows:
 
 
 def read_sample_folder(source: Source, settings: CorpusSettings) -> Rows:
-    def members() -> Iterator[FoldTrainer]:
+    def members() -> Iterator[Member]:
         files = {name: entry for name, entry in storage.visible(source.url).items() if entry["type"] != "directory"}
         sidecars = [name for name in files if name.lower().endswith(_SIDECARS)]
         for name in sidecars:
@@ -61,7 +61,7 @@ def read_sample_folder(source: Source, settings: CorpusSettings) -> Rows:
     return _posts(members(), source, settings)
 
 
-def _posts(members: Iterable[FoldTrainer], source: Source, settings: CorpusSettings) -> Rows:
+def _posts(members: Iterable[Member], source: Source, settings: CorpusSettings) -> Rows:
     posts: dict[str, dict[str, Any]] = {}
     for stem, name, content in members:
         post = posts.setdefault(stem, {"id": stem, "image": []})
