@@ -75,6 +75,7 @@ def audit_store(store: Store, advance: Callable[[int], None]) -> Audit:
     mixture = _fit_mixture(store, fingerprints, pairs, similarity[pairs])
     if mixture:
         probability[pairs] = 1 - mixture.clean_probability(similarity[pairs])
+    pa.default_memory_pool().release_unused()  # what reading has freed, before grouping takes its own
     return Audit(similarity, probability, duplicate_groups(fingerprints), mixture)
 
 

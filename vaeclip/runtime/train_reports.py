@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 POINTER_FILE = "checkpoint.json"
 # A report holds the workers up until the controller's next poll. So epochs that are quicker than this share one.
-_SECONDS_BETWEEN_REPORTS = 0.25
+_SECONDS_BETWEEN_REPORTS = 1.0
 
 
 class DriverGone(Exception):
