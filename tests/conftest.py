@@ -28,6 +28,7 @@ def home(tmp_path_factory):
         os.environ.pop(name, None)
     os.environ |= {
         "VAECLIP_CACHE": str(folder / "cache"),
+        "VAECLIP_TEXT_ENCODER": "none",  # the tests that need one name a tiny one
         "AWS_EC2_METADATA_DISABLED": "true",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "AWS_ACCESS_KEY_ID": "test",

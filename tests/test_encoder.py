@@ -17,10 +17,11 @@ from torch.nn.functional import normalize
 from world import COLOURS, make_encoder, picture
 
 from vaeclip import VaeclipError
-from vaeclip.features import backbone
-from vaeclip.features.backbone import Backbone, cpu_precisions
-from vaeclip.features.checkpoint import FAMILIES, find_checkpoint
+from vaeclip.features import fast_model
+from vaeclip.features.backbone import Backbone
+from vaeclip.features.checkpoint import IMAGE_TEXT, find_checkpoint
 from vaeclip.features.decode import UnusableImage, decode
+from vaeclip.features.fast_model import cpu_precisions
 from vaeclip.features.graph import polynomial_gelu
 from vaeclip.features.post_encoder import MAX_TEXT_CHARACTERS, DecodedPost, PostEncoder
 from vaeclip.settings import DEFAULT_ENCODER
@@ -65,7 +66,7 @@ def embedded(encode, contents, texts):
 
 
 @pytest.mark.parametrize("precision", [*PRECISIONS, *["int8 on plain AVX2"] * ("int8" in PRECISIONS)])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", IMAGE_TEXT.families)
 def test_every_family_matches_transformers(tmp_path, monkeypatch, family, precision):
     if precision not in PRECISIONS:
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
@@ -120,7 +121,7 @@ def test_the_polynomial_follows_gelu_however_large_its_input(form):
 
 
 def test_a_precision_that_misses_the_bar_is_passed_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(backbone, "FIDELITY_MEAN", 1 - 1e-6)
+    monkeypatch.setattr(fast_model, "FIDELITY_MEAN", 1 - 1e-6)
     assert Backbone(find_checkpoint(make_encoder(tmp_path, seed=5))).precision == "fp32"
 
 

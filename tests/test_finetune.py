@@ -11,7 +11,7 @@ from world import CHECKPOINTS, VAECLIP, make_encoder, make_pairs, table
 
 import vaeclip
 from vaeclip import VaeclipError
-from vaeclip.features.checkpoint import FAMILIES, find_checkpoint
+from vaeclip.features.checkpoint import IMAGE_TEXT, find_checkpoint
 from vaeclip.jobs.settings import FinetuneSettings
 from vaeclip.training.checkpoints import Checkpoints
 from vaeclip.training.finetuning import finetune_encoder
@@ -54,7 +54,7 @@ def test_two_workers_give_the_gradients_of_one_in_every_layer(tmp_path, pairs, e
     torch.testing.assert_close(on_two_workers(gradient, job, tmp_path), one, rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", IMAGE_TEXT.families)
 def test_the_frozen_blocks_computed_once_give_the_same_gradients(tmp_path, family):
     once = prepare(make_pairs(tmp_path / "pairs", 40), make_encoder(tmp_path / "encoder", family), tmp_path, 1)
     afresh = dataclasses.replace(once, holds_hidden=False)

@@ -49,12 +49,19 @@ class StorePart(Part):
 class DerivedPart(Part):
     """A part that was computed from one part of a store, and has the same rows."""
 
-    source: str | None = None  # the checksum of the store's part
+    source: str | None = None  # the checksum of the store's part, and a digest of any other input
 
 
 class ScoresPart(DerivedPart):
     status: dict[str, int]
     predictions: dict[str, int]
+
+
+class MatchesPart(DerivedPart):
+    """Unlike other derived parts, it has up to five rows for each post of the store's part."""
+
+    confirmed: dict[str, int]  # by kind, how many posts have such a confirmed match as their best
+    unchecked: int  # pairs of photos that could not be read, and so could not be confirmed
 
 
 class Manifest(Schema):
@@ -86,17 +93,24 @@ class StoreManifest(PartsManifest):
     preprocessing: dict[str, Any]
     carried: list[str]  # the corpus's other columns
     headers: dict[str, list[str]] = {}  # what the corpus calls its columns of ids and of labels
+    text_encoder: str | None = None  # its name, or "none". Releases before 0.5.0 had no such encoder.
     parts: list[StorePart]
 
 
 class ColumnGroupManifest(PartsManifest):
     kind: str = "columns"
+    encoder: EncoderIdentity | None = None
     parts: list[DerivedPart]
 
 
 class ScoresManifest(PartsManifest):
     kind: str = "scores"
     parts: list[ScoresPart]
+
+
+class MatchesManifest(PartsManifest):
+    kind: str = "matches"
+    parts: list[MatchesPart]
 
 
 class ModelManifest(Manifest):
@@ -122,7 +136,7 @@ def format_version_of(kind: str) -> int:
 
 _SCHEMAS = {
     kind_of(schema): schema
-    for schema in (StoreManifest, ColumnGroupManifest, ScoresManifest, ModelManifest, EncoderManifest)
+    for schema in (StoreManifest, ColumnGroupManifest, ScoresManifest, MatchesManifest, ModelManifest, EncoderManifest)
 }
 
 

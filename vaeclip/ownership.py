@@ -25,6 +25,8 @@ FILES_OF_KIND = {
     "store": ["_cues.json", "_sources.json"],
     "columns": [],
     "scores": [],
+    "matches": [],
+    "search": ["report.html"],
     "model": ["model.json", "weights.safetensors", "baselines.safetensors", "posts.parquet"],
     "evaluation": ["metrics.json", "report.html"],
     "audit": ["report.html"],

@@ -12,15 +12,19 @@ import pydantic
 from vaeclip.errors import VaeclipError
 
 DEFAULT_ENCODER = "google/siglip2-base-patch16-224"
+DEFAULT_TEXT_ENCODER = "sentence-transformers/paraphrase-multilingual-mpnet-base-v2"
+NO_TEXT_ENCODER = "none"
 
 
 class Heading(enum.Enum):
     """The headings of `--help`, in order."""
 
+    SEARCH = "search"
     OUTPUT = "output"
     CORPUS = "reading files"
     ENCODER = "encoder"
     LABELS = "labels and split"
+    KNOWN = "known items"
     DETECTOR = "detector"
     MATCHER = "matcher (stage one)"
     STYLE = "style VAE (stage one)"

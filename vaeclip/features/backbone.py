@@ -1,47 +1,33 @@
 """Both towers of a checkpoint, on the fastest path that this hardware runs faithfully."""
 
 import copy
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch.nn.functional import normalize
 
-from vaeclip import cache, hashing
-from vaeclip.errors import VaeclipError
 from vaeclip.features import probes
 from vaeclip.features.checkpoint import Checkpoint
+from vaeclip.features.fast_model import (
+    FastModel,
+    copy_sharing_weights,
+    has_bf16,
+    has_dot_products,
+    load_pretrained,
+    stack,
+)
 from vaeclip.features.pixels import Inputs, Preprocessor
 from vaeclip.features.windows import WindowTokenizer
 
-# Cosine to fp32 that a reduced precision must keep on the probes: in the mean, and at worst.
-FIDELITY_MEAN, FIDELITY_WORST = 0.998, 0.99
 # Batches are padded to these sizes. On a CPU, larger ones are no faster.
 _BATCH = {"cpu": {"image": 4, "text": 8}, "cuda": {"image": 128, "text": 256}}
 
 
 def load_model(checkpoint: Checkpoint) -> Any:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    model, loading = transformers.AutoModel.from_pretrained(
-        checkpoint.folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-    )
-    # transformers fills whatever a checkpoint lacks with random numbers. The scale of the logits is in no embedding.
-    if missing := sorted(name for name in loading["missing_keys"] if not name.startswith("logit_")):
-        raise VaeclipError(
-            f"The encoder {checkpoint.name} is missing {len(missing):,} weights, such as {missing[0]}. Use a "
-            "checkpoint with both towers: a classifier or a single tower will not do."
-        )
-    return model.eval()
-
-
-def copy_sharing_weights(model: Any) -> Any:
-    """A second set of modules over the same weights, to rearrange freely."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+    remedy = "Use a checkpoint with both towers: a classifier or a single tower will not do."
+    return load_pretrained(checkpoint, unused=["logit_"], remedy=remedy)
 
 
 def modality_of(inputs: Inputs) -> str:
@@ -61,40 +47,12 @@ def unit_vectors(model: Any, preprocessor: Preprocessor, batch: Inputs) -> torch
     return normalize(run_tower(model, preprocessor, batch).pooler_output.float(), dim=-1)
 
 
-def stack(items: list[Inputs]) -> Inputs:
-    return {name: torch.stack([item[name] for item in items]) for name in items[0]}
-
-
-def cpu_precisions(cpu: dict[str, Any]) -> list[str]:
-    """What a CPU runs fast, fastest first."""
-    is_fast = {"int8": cpu.get("avx2"), "bf16": cpu.get("avx512_bf16") or cpu.get("amx_bf16"), "fp32": True}
-    return [precision for precision, fast in is_fast.items() if fast]
-
-
-def has_bf16() -> bool:
-    return "bf16" in cpu_precisions(dict(torch.cpu.get_capabilities()))
-
-
-def has_dot_products() -> bool:
-    return any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni", "amx_int8")))
-
-
-class Backbone:
+class Backbone(FastModel):
     pools = True  # whether only the pooled output is wanted, so that the last block can skip the other tokens
 
     def __init__(self, checkpoint: Checkpoint, precision: str = "auto", device: str = "cpu", threads: int = 1) -> None:
-        self.checkpoint, self.device, self.threads = checkpoint, device, threads
-        self.reference = self._load()
         self.preprocessor, self.tokenizer = Preprocessor(checkpoint), WindowTokenizer(checkpoint)
-        # On a GPU, one thread stacks and copies the next batch while the other's runs.
-        self.pool = ThreadPoolExecutor(
-            threads if device == "cpu" else 2, initializer=torch.set_num_threads, initargs=(1,)
-        )
-        self.gpu_lock = threading.Lock()
-        possible = ["fp16", "bf16", "fp32"] if device == "cuda" else cpu_precisions(dict(torch.cpu.get_capabilities()))
-        if precision not in ("auto", *possible):
-            raise VaeclipError(f"This {device} cannot run --precision {precision}. Choose auto or one of {possible}.")
-        self.precision = self._choose(possible) if precision == "auto" else self._use(precision)
+        super().__init__(checkpoint, precision, device, threads)
 
     def __call__(self, items: list[Inputs]) -> np.ndarray:
         """[N, width] unit vectors for preprocessed images, or for windows of text."""
@@ -102,61 +60,20 @@ class Backbone:
             return np.zeros((0, self.checkpoint.width), dtype=np.float32)
         size = _BATCH[self.device][modality_of(items[0])]
         padded = items + [items[-1]] * (-len(items) % size)
-        batches = (padded[start : start + size] for start in range(0, len(padded), size))
-        vectors = np.concatenate(list(self.pool.map(self._run, batches)))
-        if not np.isfinite(vectors).all():
-            raise FloatingPointError("The encoder gave values that are not finite. Try --precision fp32.")
-        return vectors[: len(items)]
+        return self._run_batches([padded[start : start + size] for start in range(0, len(padded), size)])[: len(items)]
 
     def _load(self) -> Any:
         return load_model(self.checkpoint)
 
-    def _forward(self, batch: Inputs) -> torch.Tensor:
-        return unit_vectors(self.model, self.preprocessor, batch)
+    def _forward(self, model: Any, batch: Inputs) -> torch.Tensor:
+        return unit_vectors(model, self.preprocessor, batch)
 
-    @torch.inference_mode()
-    def _run(self, items: list[Inputs]) -> np.ndarray:
-        batch = stack(items)
-        if self.device == "cpu":
-            return self._forward(batch).numpy()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            batch = {name: values.pin_memory().to("cuda", non_blocking=True) for name, values in batch.items()}
-            with self.gpu_lock:
-                vectors = self._forward(batch)
-            return vectors.cpu().numpy()
-
-    def _choose(self, possible: list[str]) -> str:
-        """The first precision that is faithful on the probes. The answer is kept for these weights and hardware."""
-        if self.device == "cpu":
-            from vaeclip.features.fused import graph_version
-
-            hardware = graph_version()
-        else:
-            hardware = torch.cuda.get_device_name()
-        memo = cache.folder("precision") / hashing.digest(self.checkpoint.weights, hardware, torch.__version__)
-        if memo.exists():
-            return self._use(memo.read_text())
-        images, texts = probes.TO_CHECK.inputs(self.preprocessor, self.tokenizer).values()
-        with torch.inference_mode():
-            exact = [unit_vectors(self.reference, self.preprocessor, stack(items)).numpy() for items in (images, texts)]
-        for precision in possible:
-            self._use(precision)
-            try:
-                cosines = [(self(items) * wanted).sum(1) for items, wanted in zip((images, texts), exact)]
-            except FloatingPointError:
-                continue
-            if all(cosine.mean() >= FIDELITY_MEAN and cosine.min() >= FIDELITY_WORST for cosine in cosines):
-                break
-        cache.remember(memo, precision.encode())
-        return precision
-
-    def _use(self, precision: str) -> str:
-        self.model = self._on_cpu(precision) if self.device == "cpu" else self._on_gpu(precision)
-        return precision
+    def _probes(self) -> list[list[Inputs]]:
+        return list(probes.TO_CHECK.inputs(self.preprocessor, self.tokenizer).values())
 
     def _on_cpu(self, precision: str) -> Any:
         from vaeclip.features.fused import FusedBlocks, ProbeAttention
-        from vaeclip.features.graph import ACTIVATIONS
+        from vaeclip.features.graph import ACTIVATIONS, clip_graph
 
         model, family = copy_sharing_weights(self.reference), self.checkpoint.family
         towers = {}  # by modality: its module, its number of tokens, and the only token that it pools, if there is one
@@ -169,16 +86,18 @@ class Backbone:
         for modality, (tower, tokens, pooled) in towers.items():
             blocks = tower.encoder
             if blocks.config.hidden_act in ACTIVATIONS:
+                layout = {
+                    "shape": (_BATCH["cpu"][modality], tokens),
+                    "causal": (family, modality) == ("clip", "text"),
+                    "pooled": pooled if self.pools else None,
+                }
                 tower.encoder = FusedBlocks(
-                    blocks,
-                    weights=f"{self.checkpoint.weights}/{modality}/{len(blocks.layers)}",
-                    shape=(_BATCH["cpu"][modality], tokens),
+                    partial(clip_graph, blocks.layers, blocks.config, **layout),  # type: ignore[arg-type]
+                    name=f"{self.checkpoint.weights}/{modality}/{len(blocks.layers)}/{layout}",
                     int8=partial(self._statistics, model, blocks, modality) if precision == "int8" else None,
                     bf16=precision != "fp32" and has_bf16(),
                     dot_products=has_dot_products(),
                     threads=self.threads,
-                    causal=(family, modality) == ("clip", "text"),
-                    pooled=pooled if self.pools else None,
                 )
         if precision != "fp32" and has_bf16() and family != "siglip2":
             embeddings = model.vision_model.embeddings
@@ -191,9 +110,8 @@ class Backbone:
         batch = stack(probes.TO_BALANCE.inputs(self.preprocessor, self.tokenizer)[tower])
         return probes.input_statistics(blocks, lambda: run_tower(model, self.preprocessor, batch))
 
-    def _on_gpu(self, precision: str) -> Any:
-        dtype = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}[precision]
-        model = copy.deepcopy(self.reference).to("cuda", dtype)
+    def _on_gpu(self, dtype: torch.dtype) -> Any:
+        model = super()._on_gpu(dtype)
         # The patch convolution's output is transposed in memory. Every residual sum would inherit that slow layout.
         model.vision_model.embeddings.register_forward_hook(lambda module, inputs, output: output.contiguous())
         # Where Triton finds no C compiler, the blocks run uncompiled.

@@ -6,7 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -15,10 +15,25 @@ from vaeclip.errors import DamagedFile, VaeclipError, redact
 from vaeclip.manifest import EncoderIdentity, EncoderManifest, Files, read_manifest
 from vaeclip.store.outputs import open_output
 
-FAMILIES = ("clip", "chinese_clip", "siglip", "siglip2")
+
+class EncoderKind(NamedTuple):
+    title: str
+    flag: str
+    families: tuple[str, ...]
+    vocabularies: tuple[str, ...]  # it needs one of these files
+
+
+IMAGE_TEXT = EncoderKind(
+    "encoder",
+    "--encoder",
+    ("clip", "chinese_clip", "siglip", "siglip2"),
+    ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"),
+)
+TEXT = EncoderKind(
+    "text encoder", "--text-encoder", ("xlm-roberta", "bert", "roberta", "distilbert", "mpnet"), ("tokenizer.json",)
+)
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SMALL_FILES = ["*.json", "*.txt", "*.model"]
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,8 @@ class Checkpoint:
     @property
     def width(self) -> int:
         # The fallbacks are transformers' own, which checkpoints leave out of their files.
+        if self.family in TEXT.families:
+            return self.config.get("hidden_size") or self.config.get("dim", 768)
         if self.family.startswith("siglip"):
             return self.config.get("vision_config", {}).get("hidden_size", 768)
         return self.config.get("projection_dim", 512)
@@ -54,7 +71,7 @@ class Checkpoint:
         return EncoderIdentity(name=redact(self.name), weights=self.weights, family=self.family, width=self.width)
 
 
-def find_checkpoint(name: str, weights: str | None = None) -> Checkpoint:
+def find_checkpoint(name: str, weights: str | None = None, kind: EncoderKind = IMAGE_TEXT) -> Checkpoint:
     """Download an encoder if need be. With `weights`, refuse one whose weights are any others."""
     if not storage.is_local(name):
         folder = _copy(name)
@@ -62,24 +79,25 @@ def find_checkpoint(name: str, weights: str | None = None) -> Checkpoint:
         name = storage.absolute(name)
         folder = Path(name)
     elif _HUB_NAME.fullmatch(name):
-        folder = _download(name)
+        folder = _download(name, kind)
     else:
-        raise VaeclipError(f"The encoder {name} is neither a folder nor a hub name. Point --encoder at one.")
+        raise VaeclipError(f"The {kind.title} {name} is neither a folder nor a hub name. Point {kind.flag} at one.")
     checksums = _recorded_checksums(str(folder))
+    subject = f"The {kind.title} {name}"
     if not (folder / "config.json").exists() or not _weight_files(folder):
-        raise VaeclipError(f"The encoder {name} is not a transformers checkpoint: it lacks config.json or weights.")
+        raise VaeclipError(f"{subject} is not a transformers checkpoint: it lacks config.json or weights.")
     config = json.loads((folder / "config.json").read_bytes())
-    if config.get("model_type") not in FAMILIES:
-        raise VaeclipError(f"The encoder {name} is of type {config.get('model_type')!r}, not one of {FAMILIES}.")
-    if not any((folder / file).exists() for file in _VOCABULARIES):
+    if config.get("model_type") not in kind.families:
+        raise VaeclipError(f"{subject} is of type {config.get('model_type')!r}, not one of {kind.families}.")
+    if not any((folder / file).exists() for file in kind.vocabularies):
         raise VaeclipError(
-            f"The encoder {name} has no tokenizer files, such as tokenizer.json, so all texts would look alike to it. "
+            f"{subject} has no tokenizer files, such as tokenizer.json, so all texts would look alike to it. "
             "Save its tokenizer beside it."
         )
     checkpoint = Checkpoint(name, folder, _hash_weights(_weight_files(folder), checksums), config)
     if weights not in (None, checkpoint.weights):
         raise VaeclipError(
-            f"The encoder {name} has other weights than the ones that this model or store was made with."
+            f"The {kind.title} {name} has other weights than the ones that this model or store was made with."
         )
     return checkpoint
 
@@ -113,7 +131,7 @@ def _hash_weights(files: list[Path], checksums: Files) -> str:
     return total.hexdigest()
 
 
-def _download(name: str) -> Path:
+def _download(name: str, kind: EncoderKind) -> Path:
     """A hub model is fetched once. After that the hub is not contacted."""
     from huggingface_hub import snapshot_download
 
@@ -126,7 +144,10 @@ def _download(name: str) -> Path:
             if _weight_files(folder):
                 break
     except Exception as error:  # the hub client raises its own errors and those of its HTTP library
-        raise VaeclipError(f"The encoder {name} is no folder here, and the hub did not give it: {error}") from None
+        remedy = " Name a folder with --text-encoder, or pass --text-encoder none." if kind is TEXT else ""
+        raise VaeclipError(
+            f"The {kind.title} {name} is no folder here, and the hub did not give it: {error}{remedy}"
+        ) from None
     cache.remember(memo, str(folder).encode())
     return folder
 

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vaeclip.features.backbone import Backbone, copy_sharing_weights, load_model, modality_of, run_tower, unit_vectors
+from vaeclip.features.backbone import Backbone, load_model, modality_of, run_tower, unit_vectors
 from vaeclip.features.checkpoint import Checkpoint
+from vaeclip.features.fast_model import copy_sharing_weights
 from vaeclip.features.pixels import Inputs, Preprocessor
 
 
@@ -36,8 +37,8 @@ class FrozenBlocks(Backbone):
             tower.post_layernorm = tower.final_layer_norm = nn.Identity()
         return model
 
-    def _forward(self, batch: Inputs) -> Tensor:
-        return run_tower(self.model, self.preprocessor, batch).last_hidden_state.half().contiguous()
+    def _forward(self, model: Any, batch: Inputs) -> Tensor:
+        return run_tower(model, self.preprocessor, batch).last_hidden_state.half().contiguous()
 
 
 class _GivenHidden(nn.Module):

@@ -26,18 +26,15 @@ class FusedBlocks(nn.Module):
 
     def __init__(
         self,
-        blocks: Any,
+        build: Callable[[graph.Arithmetic], ov.Model],
         *,
-        weights: str,
-        shape: tuple[int, int],
+        name: str,
         int8: Callable[[], probes.Statistics] | None,
         bf16: bool,
         dot_products: bool,
         threads: int,
-        causal: bool,
-        pooled: int | None,
     ) -> None:
-        """`weights` names the blocks in the cache. `int8` gives the statistics for an int8 graph, if one is wanted."""
+        """`name` stands for `build` in the cache. `int8` gives the statistics for an int8 graph, if one is wanted."""
         super().__init__()
         options = {
             "NUM_STREAMS": threads,
@@ -46,25 +43,23 @@ class FusedBlocks(nn.Module):
             "ENABLE_CPU_PINNING": False,  # several actors may share a machine
             "ENABLE_HYPER_THREADING": True,
         }
-        digest = hashing.digest(
-            weights, shape, bool(int8), bf16, dot_products, causal, pooled, threads, graph_version()
-        )
+        digest = hashing.digest(name, bool(int8), bf16, dot_products, threads, graph_version())
         path = cache.folder("compiled") / f"{digest}.blob"
         core = ov.Core()
         with FileLock(f"{path}.lock"):
             if path.exists():
                 self.compiled = core.import_model(path.read_bytes(), "CPU", options)
             else:
-                statistics = int8() if int8 else None
-                model = graph.block_graph(blocks.layers, blocks.config, shape, statistics, dot_products, causal, pooled)
+                model = build(graph.Arithmetic(int8() if int8 else None, dot_products))
                 self.compiled = core.compile_model(model, "CPU", options)
                 cache.remember(path, self.compiled.export_model().getbuffer())
         self.local = threading.local()
 
-    def forward(self, inputs_embeds: torch.Tensor, **_: Any) -> BaseModelOutput:
+    def forward(self, inputs_embeds: torch.Tensor, *more_inputs: torch.Tensor, **_: Any) -> BaseModelOutput:
         if not hasattr(self.local, "request"):
             self.local.request = self.compiled.create_infer_request()
-        hidden = self.local.request.infer(inputs_embeds.contiguous().numpy(), share_inputs=True)[0]
+        inputs = [values.contiguous().numpy() for values in (inputs_embeds, *more_inputs)]
+        hidden = self.local.request.infer(inputs, share_inputs=True)[0]
         return BaseModelOutput(last_hidden_state=torch.from_numpy(hidden))
 
 

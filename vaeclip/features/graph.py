@@ -7,7 +7,7 @@ post's embedding does not depend on its batch.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ import torch
 from vaeclip.features.probes import Statistics
 
 ROTATION_WIDTH = 64
+MASKED = -1e30  # added to an attention score, it hides that token
 ACTIVATIONS = {
     "gelu": lambda x: op.gelu(x, "ERF"),
     "gelu_pytorch_tanh": lambda x: op.gelu(x, "TANH"),
@@ -28,7 +29,6 @@ ACTIVATIONS = {
 # A minimax fit of the normal distribution function, less a half, by odd powers of x / 4. It reaches a half at x = 4.
 _GELU_END = 4.0
 _GELU_POWERS = (1.5908543, -4.1341919, 9.0303792, -13.5082420, 12.8279527, -6.8817274, 1.5749751)
-Linear = Callable[..., Any]
 
 
 class _Layer(NamedTuple):
@@ -40,33 +40,60 @@ class _Layer(NamedTuple):
     shift: np.ndarray
 
 
-def block_graph(
-    layers: Any,
-    config: Any,
-    shape: tuple[int, int],
-    statistics: Statistics | None,
-    dot_products: bool,
-    causal: bool,
-    pooled: int | None,
-) -> ov.Model:
-    """[batch, tokens, width] in and out, in int8 if there are `statistics`.
+Inputs = Callable[[_Layer], Any]  # gives the input of a layer, scaled for it
 
-    `dot_products` says whether the CPU has them for int8. With `pooled`, the last block computes and returns that token
-    alone.
+
+class Arithmetic(NamedTuple):
+    statistics: Statistics | None  # with these, the products are in int8
+    dot_products: bool  # whether the CPU has them for int8
+
+    def linear(self, x: Any, weight: np.ndarray, bias: np.ndarray, rotate: bool = True) -> Any:
+        if self.statistics is None:
+            return op.add(op.matmul(x, _constant(weight), False, True), _constant(bias))
+        return _int8_linear(x, weight, bias, self.dot_products, rotate)
+
+
+def clip_graph(
+    layers: Any, config: Any, arithmetic: Arithmetic, *, shape: tuple[int, int], causal: bool, pooled: int | None
+) -> ov.Model:
+    """Blocks that normalise their inputs, with [batch, tokens, width] in and out.
+
+    With `pooled`, the last block computes and returns that token alone.
     """
-    int8 = statistics is not None
-    activation = polynomial_gelu if int8 and config.hidden_act.startswith("gelu") else ACTIVATIONS[config.hidden_act]
-    linear: Linear = partial(_int8_linear, dot_products=dot_products) if int8 else _float_linear
     x = source = op.parameter([*shape, config.hidden_size], np.float32)
+    mask = _constant(np.triu(np.full((1, 1, shape[1], shape[1]), MASKED), 1)) if causal else None
     for number, layer in enumerate(layers, 1):
         token = pooled if number == len(layers) else None
-        attended = _attention(x, layer, config.num_attention_heads, statistics, linear, causal, token)
+        own = layer.self_attn
+        projections = (own.q_proj, own.k_proj, own.v_proj, own.out_proj)
+        attended = _attention(partial(_normalised, x, layer.layer_norm1), projections, config, arithmetic, mask, token)
         x = op.add(_select(x, token), attended)
-        up, down = _balanced(statistics, layer.mlp.fc1), _balanced(statistics, layer.mlp.fc2)
-        hidden = activation(linear(_normalised(x, layer.layer_norm2, up), up.weight, up.bias))
-        hidden = _affine(hidden, down.gain, down.shift) if int8 else hidden
-        x = op.add(x, linear(hidden, down.weight, down.bias))
+        x = op.add(
+            x, _mlp(partial(_normalised, x, layer.layer_norm2), layer.mlp.fc1, layer.mlp.fc2, config, arithmetic)
+        )
     return ov.Model([x], [source])
+
+
+def bert_graph(
+    layers: Any, config: Any, arithmetic: Arithmetic, *, shape: tuple[int, int], style_block: int
+) -> ov.Model:
+    """Blocks that normalise their outputs. A row may hold several texts, which a mask keeps from seeing each other.
+
+    It takes [batch, tokens, width] and a [batch, 1, tokens, tokens] mask to add to the attention scores. It gives
+    [batch, tokens, 2 * width]: each token after the last block, and after `style_block`.
+    """
+    x = source = op.parameter([*shape, config.hidden_size], np.float32)
+    mask = op.parameter([shape[0], 1, shape[1], shape[1]], np.float32)
+    outputs = []
+    for layer in layers:
+        own, mixing = layer.attention.self, layer.attention.output
+        projections = (own.query, own.key, own.value, mixing.dense)
+        attended = _attention(partial(_scaled, x), projections, config, arithmetic, mask)
+        x = _normalised(op.add(x, attended), mixing.LayerNorm)
+        changes = _mlp(partial(_scaled, x), layer.intermediate.dense, layer.output.dense, config, arithmetic)
+        x = _normalised(op.add(x, changes), layer.output.LayerNorm)
+        outputs.append(x)
+    return ov.Model([op.concat([outputs[-1], outputs[style_block - 1]], 2)], [source, mask])
 
 
 def polynomial_gelu(x: Any) -> Any:
@@ -92,43 +119,57 @@ def _balanced(statistics: Statistics | None, *layers: torch.nn.Linear) -> _Layer
     return _Layer(weight / gain, bias + weight @ mean, gain, -mean * gain)
 
 
+def _mlp(inputs: Inputs, first: torch.nn.Linear, second: torch.nn.Linear, config: Any, arithmetic: Arithmetic) -> Any:
+    up, down = _balanced(arithmetic.statistics, first), _balanced(arithmetic.statistics, second)
+    hidden = arithmetic.linear(inputs(up), up.weight, up.bias)
+    if arithmetic.statistics is None:
+        return arithmetic.linear(ACTIVATIONS[config.hidden_act](hidden), down.weight, down.bias)
+    activation = polynomial_gelu if config.hidden_act.startswith("gelu") else ACTIVATIONS[config.hidden_act]
+    return arithmetic.linear(_scaled(activation(hidden), down), down.weight, down.bias)
+
+
 def _attention(
-    x: Any, layer: Any, heads: int, statistics: Statistics | None, linear: Linear, causal: bool, token: int | None
+    inputs: Inputs,
+    projections: Sequence[torch.nn.Linear],
+    config: Any,
+    arithmetic: Arithmetic,
+    mask: Any = None,
+    token: int | None = None,
 ) -> Any:
-    batch, tokens, width = x.output(0).shape
-    size, attention = width // heads, layer.self_attn
-    inner = _balanced(statistics, attention.q_proj, attention.k_proj, attention.v_proj)
-    outer = _balanced(statistics, attention.out_proj)
+    """`projections` give the queries, the keys, the values and the output."""
+    heads, linear = config.num_attention_heads, arithmetic.linear
+    size = config.hidden_size // heads
+    inner, outer = _balanced(arithmetic.statistics, *projections[:3]), _balanced(arithmetic.statistics, projections[3])
     (wq, wk, wv), (bq, bk, bv) = np.split(inner.weight, 3), np.split(inner.bias, 3)
     # Attention averages the values, so their gain, shift and rotation fold into the weights on either side.
     rotation = _hadamard(size)
     weight = np.concatenate([wq * size**-0.5, wk, _rotate(wv.T * outer.gain, rotation).T])
     bias = np.concatenate([bq * size**-0.5, bk, _rotate(bv * outer.gain + outer.shift, rotation)])
-    q, k, v = op.split(linear(_normalised(x, layer.layer_norm1, inner), weight, bias), 2, 3).outputs()
-    q, k, v = (
-        op.transpose(op.reshape(part, [batch, -1, heads, size], False), [0, 2, 1, 3])
-        for part in (_select(q, token), k, v)
-    )
+    q, k, v = op.split(linear(inputs(inner), weight, bias), 2, 3).outputs()
+    # In a new shape, 0 keeps the size that the axis has.
+    q, k, v = (op.transpose(op.reshape(x, [0, 0, heads, size], True), [0, 2, 1, 3]) for x in (_select(q, token), k, v))
     scores = op.matmul(q, k, False, True)
-    if causal:
-        scores = op.add(scores, _constant(np.triu(np.full((1, 1, tokens, tokens), -1e30), 1)))
+    if mask is not None:
+        scores = op.add(scores, mask)
     mixed = op.transpose(op.matmul(op.softmax(scores, 3), v, False, False), [0, 2, 1, 3])
-    mixed = op.reshape(mixed, [batch, -1, width], False)
+    mixed = op.reshape(mixed, [0, 0, heads * size], True)
     return linear(mixed, _rotate(outer.weight, rotation), outer.bias, rotate=False)
 
 
-def _normalised(x: Any, norm: Any, layer: _Layer) -> Any:
-    """Layer norm, as the input of `layer`."""
+def _normalised(x: Any, norm: Any, layer: _Layer | None = None) -> Any:
+    """Layer norm. With `layer`, it is scaled as that layer's input."""
     gain, shift = _parameters(norm)
-    return _affine(op.mvn(x, [2], True, norm.eps, "inside_sqrt"), gain * layer.gain, shift * layer.gain + layer.shift)
+    if layer:
+        gain, shift = gain * layer.gain, shift * layer.gain + layer.shift
+    return _affine(op.mvn(x, [2], True, norm.eps, "inside_sqrt"), gain, shift)
+
+
+def _scaled(x: Any, layer: _Layer) -> Any:
+    return _affine(x, layer.gain, layer.shift)
 
 
 def _affine(x: Any, gain: np.ndarray, shift: np.ndarray) -> Any:
     return op.add(op.multiply(x, _constant(gain)), _constant(shift))
-
-
-def _float_linear(x: Any, weight: np.ndarray, bias: np.ndarray, rotate: bool = False) -> Any:
-    return op.add(op.matmul(x, _constant(weight), False, True), _constant(bias))
 
 
 def _int8_linear(x: Any, weight: np.ndarray, bias: np.ndarray, dot_products: bool, rotate: bool = True) -> Any:
@@ -136,7 +177,7 @@ def _int8_linear(x: Any, weight: np.ndarray, bias: np.ndarray, dot_products: boo
         rotation = _hadamard(weight.shape[1])
         weight = _rotate(weight, rotation)
         blocks = op.matmul(op.reshape(x, [-1, len(rotation)], False), _constant(rotation.T), False, True)
-        x = op.reshape(blocks, list(x.output(0).shape), False)
+        x = op.reshape(blocks, list(x.shape), False)
     peak = op.maximum(
         op.maximum(op.reduce_max(x, [2], True), op.negative(op.reduce_min(x, [2], True))), _constant(1e-6)
     )
@@ -157,13 +198,13 @@ def _by_pairs(x: Any, weight: np.ndarray) -> Any:
 
     OpenVINO has a fast kernel for this only as a convolution.
     """
-    batch, tokens, width = x.output(0).shape
+    width = weight.shape[1]
     pairs = np.add.reduceat(weight, np.arange(0, width, 2), axis=1)
     largest = np.abs(np.hstack([weight, pairs])).max(1, keepdims=True)
-    as_image = op.transpose(op.reshape(x, [1, 1, batch * tokens, width], False), [0, 3, 1, 2])
+    as_image = op.transpose(op.reshape(x, [1, 1, -1, width], False), [0, 3, 1, 2])
     kernel = _quantised_weights(weight[..., None, None], largest[..., None, None])
     product = op.convolution(_quantised_inputs(as_image), kernel, [1, 1], [0, 0], [0, 0], [1, 1])
-    return op.reshape(op.transpose(product, [0, 2, 3, 1]), [batch, tokens, -1], False)
+    return op.reshape(op.transpose(product, [0, 2, 3, 1]), [*list(x.shape)[:2], len(weight)], False)
 
 
 def _quantised_inputs(x: Any) -> Any:

@@ -12,14 +12,15 @@ from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.errors import redact
 from vaeclip.features.checkpoint import Checkpoint, find_checkpoint
 from vaeclip.features.cues import CUES_FILE, has_cues
-from vaeclip.jobs.add_columns import add_columns
+from vaeclip.features.sentences import find_text_encoder
+from vaeclip.jobs.add_columns import add_standard_groups
 from vaeclip.jobs.settings import EmbedSettings
 from vaeclip.manifest import StoreManifest, StorePart
 from vaeclip.runtime import console, session
 from vaeclip.runtime.placement import Placement, Step, is_small, place
 from vaeclip.runtime.pools import Pool, Worker, encoder_pool, map_tasks
-from vaeclip.runtime.settings import RuntimeSettings
 from vaeclip.runtime.tracking import tracked
+from vaeclip.settings import NO_TEXT_ENCODER
 from vaeclip.store import staging
 from vaeclip.store.parts import summarise_store_part
 from vaeclip.store.planning import Check, Plan, Planner
@@ -65,7 +66,9 @@ class Embedding:
         settings = self.settings
         job = {"corpus": self.corpus.url, "encoder": self.checkpoint.weights, "precision": settings.precision}
         job |= settings.only(CorpusSettings)
-        with writing(out, "store", job, settings.overwrite, self.inputs()) as writer, tracked("embed") as run:
+        text_encoder = None if inside_output else find_text_encoder(out, settings.text_encoder)
+        inputs = self.inputs() + ([str(text_encoder.folder)] if text_encoder else [])
+        with writing(out, "store", job, settings.overwrite, inputs) as writer, tracked("embed") as run:
             started = time.perf_counter()
             earlier = earlier_work(writer, summarise_store_part)
             planner = Planner(self.corpus.sources, writer, earlier, settings, partial(self._read_sources, out))
@@ -86,8 +89,8 @@ class Embedding:
 
             in_order = [parts[name] for name in plan.parts]
             other_files = dict.fromkeys([CUES_FILE, *planner.ledger.files()])
-            writer.publish(self._manifest(plan, in_order), files_of(in_order) | other_files)
-            store = Store(out) if inside_output else add_columns(out, **settings.only(RuntimeSettings))
+            writer.publish(self._manifest(plan, in_order, text_encoder), files_of(in_order) | other_files)
+            store = Store(out) if inside_output else add_standard_groups(Store(out), text_encoder, settings)
             seconds = time.perf_counter() - started
             run.log_metrics({"embed": {"posts": store.rows, "seconds": seconds, "status": store.status_counts()}})
 
@@ -130,7 +133,9 @@ class Embedding:
                 advance(encoded.part.entry.rows)
                 yield encoded
 
-    def _manifest(self, plan: Plan, parts: list[WrittenPart[StorePart]]) -> StoreManifest:
+    def _manifest(
+        self, plan: Plan, parts: list[WrittenPart[StorePart]], text_encoder: Checkpoint | None
+    ) -> StoreManifest:
         return StoreManifest(
             root=redact(self.corpus.root),
             image_roots=self.settings.image_root,
@@ -139,6 +144,7 @@ class Embedding:
             preprocessing=self.checkpoint.preprocessing(),
             carried=plan.carried,
             headers=plan.headers,
+            text_encoder=text_encoder.identity().name if text_encoder else NO_TEXT_ENCODER,
             parts=[part.entry for part in parts],
         )
 

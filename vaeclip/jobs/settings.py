@@ -9,7 +9,7 @@ from vaeclip.copies.settings import SplitSettings
 from vaeclip.corpus.settings import LabelColumnSettings, LabelSettings
 from vaeclip.detector.settings import PRESETS, ROBUST_MATCHING, LoadSettings, ModelSettings, VerdictSettings
 from vaeclip.evaluation.settings import ReportSettings
-from vaeclip.features.settings import CheckpointSettings, EncoderSettings
+from vaeclip.features.settings import CheckpointSettings, EncoderSettings, TextEncoderSettings
 from vaeclip.papers.settings import MatcherSettings
 from vaeclip.review.settings import CompareSettings, QueueSettings
 from vaeclip.runtime.settings import RuntimeSettings
@@ -18,6 +18,10 @@ from vaeclip.store.settings import OutputSettings, StagingSettings
 
 
 class JobSettings(RuntimeSettings, OutputSettings):
+    pass
+
+
+class ColumnSettings(RuntimeSettings, TextEncoderSettings):
     pass
 
 
@@ -51,7 +55,7 @@ class RunSettings(QueueSettings, VerdictSettings, LabelColumnSettings, TrainSett
     pass
 
 
-class DemoSettings(CheckpointSettings, OutputSettings):
+class DemoSettings(TextEncoderSettings, CheckpointSettings, OutputSettings):
     pass
 
 

@@ -13,10 +13,13 @@ class Step(enum.Enum):
     READ = "bytes of a corpus to read"
     EMBED = "images to encode, or as much work in texts"
     COLUMNS = "posts to compute a column group for"
+    SENTENCES = "texts for the text encoder"
     TRAIN = "posts to train on"
     TRIAL = "posts to train on in a sweep, whose trials run side by side"
     FINETUNE = "pairs to train the encoder on"
     SCORE = "posts to score"
+    MATCH = "posts to match with known items"
+    SEARCH = "posts to search"
 
 
 # Up to this size, a step does not repay starting Ray and its workers.
@@ -24,13 +27,16 @@ _SMALL_UP_TO = {
     Step.READ: 64 * 2**20,
     Step.EMBED: 1024,
     Step.COLUMNS: 100_000,
+    Step.SENTENCES: 20_000,
     Step.TRAIN: 5000,
     Step.TRIAL: 200_000,
     Step.FINETUNE: 0,
     Step.SCORE: 100_000,
+    Step.MATCH: 100_000,
+    Step.SEARCH: 3_000_000,
 }
-# These take a few seconds when they are small, and are not what a user asks for workers for.
-_SIDE_STEPS = (Step.READ, Step.COLUMNS)
+# These take little time when they are small, and are not what a user asks for workers for.
+_SIDE_STEPS = (Step.READ, Step.COLUMNS, Step.SENTENCES, Step.SEARCH)
 
 
 @dataclass(frozen=True)

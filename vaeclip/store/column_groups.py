@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from vaeclip.errors import VaeclipError
+from vaeclip.manifest import EncoderIdentity
 from vaeclip.store.parts import read_part
 
 FOLDER = "_columns"
@@ -20,7 +21,9 @@ SUFFIX = ".columns"  # the parts are Parquet, but a reader of `STORE/**/*.parque
 
 class Column(NamedTuple):
     needs: list[str]  # columns of the store
-    compute: Callable[[pa.Table], pa.Array]  # one value a row, which must not depend on the other rows
+    # It gives one value a row, which must not depend on the other rows. Columns that come from one pass share one
+    # function, which returns them all as a table.
+    compute: Callable[[pa.Table], pa.Array | pa.Table]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,7 @@ class ColumnGroup:
     name: str
     version: int | str  # change it whenever the values would change, and stored ones are no longer used
     columns: dict[str, Column]
+    encoder: EncoderIdentity | None = None  # the model that computes them, if there is one
 
     def __post_init__(self) -> None:
         if not self.name.isidentifier():
@@ -63,7 +67,7 @@ class PartReader:
             wanted = [name for name in own if name in group.columns]
             own = [name for name in own if name not in wanted]
             stored = self.stored_groups.get(group.name)
-            if stored and stored.identity == group.identity:
+            if wanted and stored and stored.identity == group.identity:
                 files[stored.url] = wanted
             else:
                 to_compute |= {name: group.columns[name] for name in wanted}
@@ -74,7 +78,7 @@ class PartReader:
         inputs = [name for column in to_compute.values() for name in column.needs]
         posts = selected(read_part(self.url, list(dict.fromkeys(own + inputs)), self.checksum))
         found = {name: posts[name] for name in own}
-        found |= {name: _computed(name, column, posts) for name, column in to_compute.items()}
+        found |= _compute(to_compute, posts)
         for url, names in files.items():
             stored_columns = selected(read_part(url, names))
             found |= {name: stored_columns[name] for name in names}
@@ -88,16 +92,21 @@ def columns_of(groups: Collection[ColumnGroup]) -> list[str]:
 def with_group_columns(posts: pa.Table, groups: Collection[ColumnGroup]) -> pa.Table:
     """Compute those of the groups' columns that a table in memory lacks."""
     for group in groups:
-        for name, column in group.columns.items():
-            if name not in posts.column_names:
-                posts = posts.append_column(name, _computed(name, column, posts))
+        lacking = {name: column for name, column in group.columns.items() if name not in posts.column_names}
+        for name, values in _compute(lacking, posts).items():
+            posts = posts.append_column(name, values)
     return posts
 
 
-def _computed(name: str, column: Column, posts: pa.Table) -> pa.Array:
-    if lacking := [needed for needed in column.needs if needed not in posts.column_names]:
-        raise VaeclipError(f"The column {name!r} is computed from {lacking[0]!r}, which these posts do not have.")
-    values = column.compute(posts.select(column.needs))
-    if len(values) != len(posts):
-        raise VaeclipError(f"The column {name!r} has {len(values):,} values for {len(posts):,} posts.")
-    return values
+def _compute(columns: dict[str, Column], posts: pa.Table) -> dict[str, pa.Array]:
+    found: dict[str, pa.Array] = {}
+    for name, column in columns.items():
+        if name in found:
+            continue
+        if lacking := [needed for needed in column.needs if needed not in posts.column_names]:
+            raise VaeclipError(f"The column {name!r} is computed from {lacking[0]!r}, which these posts do not have.")
+        values = column.compute(posts.select(column.needs))
+        if len(values) != len(posts):
+            raise VaeclipError(f"The column {name!r} has {len(values):,} values for {len(posts):,} posts.")
+        found |= dict(zip(values.column_names, values.columns)) if isinstance(values, pa.Table) else {name: values}
+    return {name: found[name] for name in columns}

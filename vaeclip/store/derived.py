@@ -1,7 +1,10 @@
-"""Outputs with one part for each part of a store: scores and column groups. A rerun computes only what has changed."""
+"""Outputs with one part for each part of a store: scores, matches and column groups.
+
+A rerun computes only what has changed.
+"""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
 
@@ -25,34 +28,39 @@ class PartTask:
     rows: int
     name: str
     target: str  # the URL at which to write it
+    stamp: str | None  # of all that it is computed from
 
     def write(self, table: pa.Table, summarise: Summarise[D]) -> WrittenPart[D]:
         """The part itself records its source, because a job may be killed before it writes the manifest."""
-        table = table.replace_schema_metadata({"source": self.source.checksum or ""})
+        table = table.replace_schema_metadata({"source": self.stamp or ""})
         return WrittenPart(summarise(self.name, table), write_part(self.target, table))
 
 
 class DerivedParts(Generic[D]):
     """The parts of one output: those that earlier runs have finished, and tasks for the others."""
 
-    def __init__(self, store: Store, writer: Writer, summarise: Summarise[D], suffix: str = ".parquet") -> None:
+    def __init__(
+        self, store: Store, writer: Writer, summarise: Summarise[D], suffix: str = ".parquet", other_input: str = ""
+    ) -> None:
+        """`other_input` is a digest of anything else that the parts depend on, and that may change within one job."""
         self.writer = writer
         sources = {derived_name(part.name, suffix): part for part in store.manifest.parts}
         self.names = list(sources)
-        earlier = earlier_work(writer, summarise)
+        stamps = {name: stamp_of(store.output.checksum(part.name), other_input) for name, part in sources.items()}
+        self.earlier = earlier = earlier_work(writer, summarise)
         self.damaged = [name for name in earlier.damaged if name in sources]
         # A store's part keeps its name when it is repaired or encoded in another precision, but not its checksum.
         self.finished = {
-            name: part
-            for name, part in earlier.parts.items()
-            if name in sources and part.entry.source == store.output.checksum(sources[name].name)
+            name: part for name, part in earlier.parts.items() if name in sources and part.entry.source == stamps[name]
         }
         targets = writer.begin(self.names)
         for name, url in earlier.urls.items():  # an outdated part in the draft must not be published as the new one
             if name not in self.finished and storage.is_within(url, writer.draft):
                 storage.remove_file(url)
         self.tasks = [
-            PartTask(source=store.reader(source.name), rows=source.rows, name=name, target=targets[name])
+            PartTask(
+                source=store.reader(source.name), rows=source.rows, name=name, target=targets[name], stamp=stamps[name]
+            )
             for name, source in sources.items()
             if name not in self.finished
         ]
@@ -67,10 +75,14 @@ class DerivedParts(Generic[D]):
         self.finished |= {part.entry.name: part for part in parts}
         return sum(part.entry.rows for part in parts)
 
-    def publish(self, schema: type[PartsManifest]) -> None:
+    def publish(self, schema: type[PartsManifest], **fields: Any) -> None:
         parts = [self.finished[name] for name in self.names]
-        manifest = schema.model_validate({"parts": [part.entry for part in parts]})
+        manifest = schema.model_validate({"parts": [part.entry for part in parts]} | fields)
         self.writer.publish(manifest, files_of(parts))
+
+
+def stamp_of(checksum: str | None, other_input: str) -> str | None:
+    return f"{checksum} {other_input}" if other_input else checksum
 
 
 def summarise_derived_part(name: str, table: pa.Table) -> DerivedPart:

@@ -21,7 +21,7 @@ def write_part(url: str, table: pa.Table) -> str:
     """Returns the file's checksum."""
     sink = pa.BufferOutputStream()
     # Embeddings neither repeat nor compress, and reading is twice as fast without trying.
-    compressible = [name for name in table.column_names if name not in EMBEDDINGS]
+    compressible = [field.name for field in table.schema if field.type != pa.list_(pa.float16())]
     pq.write_table(
         table,
         sink,

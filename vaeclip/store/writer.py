@@ -43,7 +43,7 @@ def reserve(url: str, kind: str, inputs: Iterable[str | None] = (), names: Colle
         if manifest is None:
             needed.append(MANIFEST)  # another program may have written one
         _refuse_taken(url, needed, own_files(url, manifest))
-        if kind in ("store", "scores") and manifest is None:
+        if kind in ("store", "scores", "matches") and manifest is None:
             _refuse_visible_files(url)
         yield lock
 

@@ -9,8 +9,8 @@ import torch
 
 from vaeclip import cache, storage
 from vaeclip.copies.splits import TRAIN, VAL
-from vaeclip.features.backbone import has_bf16
 from vaeclip.features.checkpoint import Checkpoint
+from vaeclip.features.fast_model import has_bf16
 from vaeclip.features.frozen_blocks import TrainableEncoder
 from vaeclip.papers.settings import MatcherSettings
 from vaeclip.training.checkpoints import checkpoint_name

@@ -15,8 +15,9 @@ from vaeclip import cache, hashing, storage
 from vaeclip.copies.splits import TEST, TRAIN, VAL
 from vaeclip.corpus.images import fetch
 from vaeclip.errors import VaeclipError
-from vaeclip.features.backbone import load_model, stack
+from vaeclip.features.backbone import load_model
 from vaeclip.features.checkpoint import Checkpoint, find_checkpoint
+from vaeclip.features.fast_model import stack
 from vaeclip.features.frozen_blocks import FrozenBlocks, blocks_of, towers_of
 from vaeclip.features.pixels import DecodedImage, Inputs, Preprocessor
 from vaeclip.features.post_encoder import decode_all
