@@ -112,7 +112,7 @@ def _help(field: FieldInfo) -> str:
 def _flag_options(name: str, field: FieldInfo) -> dict[str, typing.Any]:
     """Values stay text here. The settings convert and check them."""
     kind = typing.get_origin(field.annotation)
-    if field.annotation is bool:
+    if field.annotation in (bool, bool | None):
         return {"action": argparse.BooleanOptionalAction}
     if kind is typing.Literal:
         return {"choices": typing.get_args(field.annotation)}

@@ -21,9 +21,9 @@ def checksum_of_blocks(blocks: Iterable[bytes]) -> str:
     return total.hexdigest()
 
 
-def hash63(text: str) -> int:
+def hash63(text: str | bytes) -> int:
     """A hash that fits an int64, for comparing millions of texts in arrays."""
-    return xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass")) >> 1
+    return xxhash.xxh3_64_intdigest(text if isinstance(text, bytes) else text.encode(errors="surrogatepass")) >> 1
 
 
 def digest(*values: Any) -> str:

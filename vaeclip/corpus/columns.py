@@ -17,6 +17,13 @@ USUAL_NAMES = {
     "split": "split subset partition",
     "group": "group groupid",
 }
+# A table of known items is often one of fact-checks. Its `url` is the article's, and its `rating` is the label.
+KNOWN_ITEM_NAMES = USUAL_NAMES | {
+    "text": f"claim claimtext claimreviewed vclaim statement {USUAL_NAMES['text']}",
+    "image": USUAL_NAMES["image"].removesuffix(" url"),
+    "label": f"{USUAL_NAMES['label']} rating textualrating",
+}
+_DESCRIBING_NAMES = ("claim", "title", "headline", "subtitle")
 
 
 def plain(name: str) -> str:
@@ -27,7 +34,12 @@ def plain(name: str) -> str:
 def known_names(settings: CorpusSettings) -> set[str]:
     """Every name that marks a row as the header."""
     named = (getattr(settings, f"{role}_column") for role in USUAL_NAMES)
-    return {plain(name) for name in named if name} | set(" ".join(USUAL_NAMES.values()).split())
+    return {plain(name) for name in named if name} | set(" ".join(_usual_names(settings).values()).split())
+
+
+def describing_columns(columns: list[str]) -> list[str]:
+    """Those in which a fact-check states its claim in other words."""
+    return [column for name in _DESCRIBING_NAMES for column in find_column(columns, name)[:1]]
 
 
 def find_column(columns: Iterable[str], name: str) -> list[str]:
@@ -52,9 +64,13 @@ def assign_roles(columns: list[str], settings: CorpusSettings, where: str) -> di
             roles[role] = found[0]
     all_names = known_names(settings)
     usual = [column for column in columns if plain(column) in all_names]
-    for role, names in USUAL_NAMES.items():
+    for role, names in _usual_names(settings).items():
         free = [column for column in usual if column not in roles.values()]
         best_first = [column for name in names.split() for column in find_column(free, name)]
         if best_first:
             roles.setdefault(role, best_first[0])
     return roles
+
+
+def _usual_names(settings: CorpusSettings) -> dict[str, str]:
+    return KNOWN_ITEM_NAMES if settings.for_known_items else USUAL_NAMES

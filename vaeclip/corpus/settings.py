@@ -1,7 +1,7 @@
 """How users' tables are read."""
 
 import codecs
-from typing import Any
+from typing import Any, ClassVar
 
 import pydantic
 
@@ -30,6 +30,8 @@ class TableSettings(Settings):
 
 
 class CorpusSettings(TableSettings):
+    for_known_items: ClassVar[bool] = False
+
     text_column: str | None = None
     """Column of texts."""
     image_column: str | None = None

@@ -21,7 +21,7 @@ from vaeclip.ownership import WORK, own_files
 _BOOKKEEPING = re.compile(r"(^|/)(_[^/]*|[^/]*_stats\.json|dataset_(infos?|dict)\.json|state\.json)$")
 _NOT_DATA = ("mlruns", "mlartifacts", "_temporary")  # the last holds the half-written parts of a Spark job
 _SMALL_FILE_BYTES = 4096  # what each file adds to the size of a folder, which decides where it is read
-_FORMS = "CSV, TSV, JSON, JSON Lines, xlsx, Parquet or tar files, or images with captions in .txt files"
+_FORMS = "CSV, TSV, JSON, JSON Lines, xlsx, Parquet or tar files, or images, with any captions in .txt files"
 
 
 def find_sources(corpus: str) -> list[Source]:
@@ -79,7 +79,7 @@ def _matching(pattern: str) -> list[Source]:
     level = {("", tuple(pattern.removeprefix(root).strip("/").split("/")))}
     while places := sorted(level):
         level = set()
-        for (prefix, parts), (below, files, _) in zip(places, folders.contents([prefix for prefix, _ in places])):
+        for (prefix, parts), (below, files, _, _) in zip(places, folders.contents([prefix for prefix, _ in places])):
             if parts[0] == "**":
                 level |= {(inner, parts) for inner in folders.to_enter(prefix, below)}
                 level.add((prefix, parts[1:] or ("*",)))
@@ -99,16 +99,19 @@ def _matching(pattern: str) -> list[Source]:
 
 def _in_folders(root: str, level: list[str]) -> list[Source]:
     sources: dict[str, Source] = {}
+    bare_images: list[Source] = []
     folders = _Folders(root)
     while prefixes := level:
         level = []
-        for prefix, (below, files, sidecars) in zip(prefixes, folders.contents(prefixes)):
+        for prefix, (below, files, sidecars, images) in zip(prefixes, folders.contents(prefixes)):
             if _is_crawl(f"{root}/{prefix}", below):
                 sources[prefix] = Source(root, prefix, "fakenewsnet-crawl", len(below) * _SMALL_FILE_BYTES)
                 continue
             level += folders.to_enter(prefix, below)
             if sidecars:
                 sources[prefix] = Source(root, prefix, "samples", sidecars * _SMALL_FILE_BYTES)
+            elif images:
+                bare_images.append(Source(root, prefix, "samples", images * _SMALL_FILE_BYTES))
             for name, entry in files.items():
                 if kind := format_of(prefix + name):
                     sources[prefix + name] = _file(root, prefix + name, kind, entry)
@@ -117,6 +120,8 @@ def _in_folders(root: str, level: list[str]) -> list[Source]:
         # MediaEval ships its test posts twice, with and without labels.
         return [source for source in known if source.name.replace(".txt", "_groundtruth.txt") not in sources]
     crawls = [source for source in sources.values() if source.format == "fakenewsnet-crawl"]
+    if all(source.format == "samples" for source in sources.values()):  # no table names these images
+        return [*sources.values(), *bare_images]
     return crawls or _without_indexes(list(sources.values()))
 
 
@@ -144,8 +149,8 @@ class _Folders:
         inner = (prefix + name for name in below if name not in _NOT_DATA)
         return [f"{folder}/" for folder in inner if self.links.leads_somewhere_new(f"{self.root}/{folder}")]
 
-    def contents(self, prefixes: list[str]) -> Iterator[tuple[list[str], dict[str, Any], int]]:
-        """For each folder: its subfolders, the files that may be tables, and how many are the sidecars of an image."""
+    def contents(self, prefixes: list[str]) -> Iterator[tuple[list[str], dict[str, Any], int, int]]:
+        """For each folder: its subfolders, the files that may be tables, and its numbers of sidecars and images."""
         urls = [f"{self.root}/{prefix}".rstrip("/") for prefix in prefixes]
         for prefix, url, entries in zip(prefixes, urls, storage.map_urls(storage.scan, urls)):
             below, files, image_stems = [], {}, array("q")  # eight bytes an image, since there may be millions
@@ -164,4 +169,4 @@ class _Folders:
             shared = set(stems.values()).intersection(image_stems)
             others = [name for name in files if stems.get(name) not in shared]
             tables = {name: files[name] for name in others if not _BOOKKEEPING.search(name)}
-            yield sorted(set(below) - {WORK}), tables, len(files) - len(others)
+            yield sorted(set(below) - {WORK}), tables, len(files) - len(others), len(image_stems)

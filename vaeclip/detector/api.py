@@ -13,11 +13,14 @@ from torch import Tensor
 from vaeclip import storage
 from vaeclip.detector import migrations
 from vaeclip.detector.card import CARD, WEIGHTS, ModelCard, SavedModel
+from vaeclip.detector.known import KnownPosts
 from vaeclip.detector.models import Classifier, MatcherOnly, Model
 from vaeclip.detector.settings import LoadSettings, VerdictSettings
 from vaeclip.errors import DamagedFile
+from vaeclip.evidence.known import NO_LINKS, Links, Weights
 from vaeclip.features.batch import BATCH_COLUMNS, Batch
-from vaeclip.store.column_groups import columns_of, with_group_columns
+from vaeclip.features.fingerprints import FINGERPRINTS, LOOKUP_COLUMNS
+from vaeclip.store.column_groups import ColumnGroup, columns_of, with_group_columns
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,7 +33,7 @@ _ROWS_AT_ONCE = 512
 class Detector:
     def __init__(self, model: Model, card: ModelCard) -> None:
         self.model, self.card = model, card
-        self.column_groups = model.column_groups
+        self.known = KnownPosts(None, Weights({}))
         self._encoder: InMemoryEncoder | None = None
         self._encoder_lock = threading.Lock()
 
@@ -54,7 +57,8 @@ class Detector:
         return detector
 
     @classmethod
-    def from_saved(cls, saved: SavedModel) -> "Detector":
+    def from_saved(cls, saved: SavedModel, verdicts: pa.Table | None = None) -> "Detector":
+        """`verdicts` are labelled posts to remember besides the model's own. See `KnownPosts.load`."""
         card = migrations.upgrade_card(saved.card)
         model: Model
         if card.is_matcher_only:
@@ -62,7 +66,10 @@ class Detector:
         else:
             model = Classifier(card.encoder.width, card.classes, card.sources, card.settings)
         model.load_state_dict(migrations.upgrade_model(saved.card, read_weights(saved, WEIGHTS)))
-        return cls(model.eval(), card)
+        detector = cls(model.eval(), card)
+        if isinstance(model, Classifier):
+            detector.known = KnownPosts.load(saved, verdicts, model.calibrator.prior.numpy())
+        return detector
 
     def save(self, folder: str) -> None:
         storage.write(f"{folder}/{WEIGHTS}", safetensors.torch.save(self.model.state_dict()))
@@ -74,9 +81,14 @@ class Detector:
         return self.card.classes
 
     @property
+    def column_groups(self) -> list[ColumnGroup]:
+        return [*self.model.column_groups, *([FINGERPRINTS] if self.known.memory else [])]
+
+    @property
     def columns(self) -> list[str]:
         """What `score` reads of a store and of its `column_groups`."""
-        return ["status", *BATCH_COLUMNS, *columns_of(self.column_groups)]
+        to_look_up = LOOKUP_COLUMNS if self.known.memory else []
+        return list(dict.fromkeys(["status", *BATCH_COLUMNS, *columns_of(self.model.column_groups), *to_look_up]))
 
     def predict(
         self,
@@ -103,14 +115,19 @@ class Detector:
 
     def batch(self, posts: pa.Table) -> Batch:
         """Rows of a store as a batch. Columns of the model's column groups are computed if they are not among them."""
-        return Batch.from_table(with_group_columns(posts, self.column_groups), self.card.encoder.width)
+        return Batch.from_table(with_group_columns(posts, self.model.column_groups), self.card.encoder.width)
 
-    def score(self, posts: pa.Table, verdict: VerdictSettings | None = None) -> pa.Table:
-        """Scores for rows of a store."""
+    def score(self, posts: pa.Table, verdict: VerdictSettings | None = None, matched: Links = NO_LINKS) -> pa.Table:
+        """Scores for rows of a store. `matched` links them to known items from outside."""
         verdict = verdict or VerdictSettings.of({})
-        blocks = (posts.slice(start, _ROWS_AT_ONCE) for start in range(0, len(posts) or 1, _ROWS_AT_ONCE))
-        scores = pa.concat_tables(pa.table(self.model.score(self.batch(block), verdict)) for block in blocks)
-        return scores.append_column("status", posts["status"])
+        if self.known.memory and not set(LOOKUP_COLUMNS) <= set(posts.column_names):
+            posts = with_group_columns(posts, [FINGERPRINTS])
+        links = Links.join(self.known.links(posts), matched)
+        blocks = []
+        for start in range(0, len(posts) or 1, _ROWS_AT_ONCE):
+            batch = self.batch(posts.slice(start, _ROWS_AT_ONCE))
+            blocks.append(pa.table(self.model.score(batch, verdict, links.between(start, start + len(batch)))))
+        return pa.concat_tables(blocks).append_column("status", posts["status"])
 
     def _embed(self, texts: Any, images: Any) -> list[pa.Table]:
         from vaeclip.features.in_memory import InMemoryEncoder, as_posts

@@ -7,6 +7,7 @@ import pydantic
 
 from vaeclip.detector.settings import LoadSettings, ModelSettings
 from vaeclip.errors import DamagedFile
+from vaeclip.evidence.settings import Agreement
 from vaeclip.manifest import EncoderIdentity, ModelManifest, Schema, describe_mismatch
 from vaeclip.store.outputs import Output, open_output
 
@@ -41,6 +42,7 @@ class ModelCard(Schema):
     protocol: str  # how the split was made, in words
     validation: dict[str, float]
     thresholds: list[dict[str, Any]]
+    agreement: dict[str, Agreement] | None = None  # by relation and label; None if the model remembers no posts
     notes: list[str]
     history: list[dict[str, Any]]  # each epoch's figures
 

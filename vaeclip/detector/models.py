@@ -12,6 +12,7 @@ from vaeclip.detector.ensemble import FoldEnsemble
 from vaeclip.detector.settings import ModelSettings, VerdictSettings
 from vaeclip.errors import VaeclipError
 from vaeclip.evidence.catalogue import source_builders
+from vaeclip.evidence.known import NO_LINKS, Links, apply_links
 from vaeclip.evidence.network import NetworkSource
 from vaeclip.evidence.source import column_groups_of
 from vaeclip.features.batch import Batch, hidden_modalities, modality_mask
@@ -47,7 +48,7 @@ class Classifier(nn.Module):
         return self.network().matcher
 
     @torch.inference_mode()
-    def score(self, batch: Batch, verdict: VerdictSettings) -> Columns:
+    def score(self, batch: Batch, verdict: VerdictSettings, links: Links = NO_LINKS) -> Columns:
         shown = self._shown(batch)
         masks = modality_mask(shown.present)
         explained = {name: ensemble.explain(shown) for name, ensemble in self.ensembles.items()}
@@ -62,16 +63,19 @@ class Classifier(nn.Module):
 
         if verdict.prevalence is not None:
             logits = shift_prevalence(logits, self.calibrator.prior, verdict.prevalence)
-        probabilities = logits.softmax(1)
+        known = apply_links(logits.softmax(1).numpy(), links)
+        probabilities = torch.from_numpy(known.probabilities)
+        reasons["reason_known"] = _bounded_log_odds(probabilities) - _bounded_log_odds(logits.softmax(1))
         further = {name: values for each in explained.values() for name, values in each.scores.items()}
         similarity = further.pop("similarity") if "similarity" in further else batch.cosines()
 
-        is_usable = batch.has("image") | batch.has("text")
+        is_usable = batch.has("image") | batch.has("text") | torch.from_numpy(known.is_labelled)
         predicted = _column(_predicted_class(probabilities, verdict.threshold), is_usable)
         columns = {"prediction": pa.array(self.classes).take(predicted)}
         columns |= {f"p_{name}": _column(values, is_usable) for name, values in zip(self.classes, probabilities.T)}
         columns |= _pair_columns(batch, similarity, further.pop("mismatch_probability", None))
-        return columns | {name: _column(values, is_usable) for name, values in (reasons | further).items()}
+        columns |= {name: _column(values, is_usable) for name, values in (reasons | further).items()}
+        return columns | {"known_id": known.ids, "known_kind": known.kinds}
 
     @torch.inference_mode()
     def features(self, batch: Batch, fold: int) -> dict[str, np.ndarray]:
@@ -95,7 +99,7 @@ class MatcherOnly(nn.Module):
             self.matcher = Matcher(width)
 
     @torch.inference_mode()
-    def score(self, batch: Batch, verdict: VerdictSettings) -> Columns:
+    def score(self, batch: Batch, verdict: VerdictSettings, links: Links = NO_LINKS) -> Columns:
         similarity = self.matcher(batch).cosines()
         columns = {"prediction": pa.nulls(len(batch), pa.string())}
         return columns | _pair_columns(batch, similarity, self.matcher.mismatch_probability(similarity))
@@ -105,6 +109,11 @@ class MatcherOnly(nn.Module):
 
 
 Model = Classifier | MatcherOnly
+
+
+def _bounded_log_odds(probabilities: Tensor) -> Tensor:
+    """A label makes a probability 0 or 1, and a reason must still be finite."""
+    return suspicion_log_odds(probabilities.clamp(min=1e-6).log())
 
 
 def _predicted_class(probabilities: Tensor, threshold: float | None) -> Tensor:

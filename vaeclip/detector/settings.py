@@ -57,6 +57,13 @@ PRESETS = {
 }
 
 
+class MemorySettings(Settings):
+    heading = Heading.DETECTOR
+
+    remember: bool | None = None
+    """Give copies of the labelled posts their verdicts. It is on, except under a preset or --modalities."""
+
+
 class LoadSettings(Settings):
     heading = Heading.PLUGINS
 

@@ -2,6 +2,7 @@
 
 import pydantic
 
+from vaeclip.manifest import Schema
 from vaeclip.papers.settings import NetworkSettings
 from vaeclip.plugins import CLASS_NAME, Plugin
 from vaeclip.settings import Heading, Repeatable
@@ -26,3 +27,13 @@ class EvidenceSettings(NetworkSettings):
         """The user's own classes that these settings name."""
         fusions = [Plugin("fusion", self.fusion)] if ":" in self.fusion else []
         return fusions + [Plugin("evidence", name) for name in self.evidence]
+
+
+class Agreement(Schema):
+    """How often one kind of copy had its original's label. Each story counts once. Cohen's kappa is the ratio."""
+
+    gained: float  # agreement beyond chance
+    possible: float  # what that would be if every copy agreed
+
+    def __add__(self, other: "Agreement") -> "Agreement":
+        return Agreement(gained=self.gained + other.gained, possible=self.possible + other.possible)

@@ -51,7 +51,6 @@ class Backbone(FastModel):
     pools = True  # whether only the pooled output is wanted, so that the last block can skip the other tokens
 
     def __init__(self, checkpoint: Checkpoint, precision: str = "auto", device: str = "cpu", threads: int = 1) -> None:
-        self.preprocessor, self.tokenizer = Preprocessor(checkpoint), WindowTokenizer(checkpoint)
         super().__init__(checkpoint, precision, device, threads)
 
     def __call__(self, items: list[Inputs]) -> np.ndarray:
@@ -63,7 +62,9 @@ class Backbone(FastModel):
         return self._run_batches([padded[start : start + size] for start in range(0, len(padded), size)])[: len(items)]
 
     def _load(self) -> Any:
-        return load_model(self.checkpoint)
+        model = load_model(self.checkpoint)
+        self.preprocessor, self.tokenizer = Preprocessor(self.checkpoint), WindowTokenizer(self.checkpoint)
+        return model
 
     def _forward(self, model: Any, batch: Inputs) -> torch.Tensor:
         return unit_vectors(model, self.preprocessor, batch)

@@ -60,6 +60,11 @@ class Checkpoint:
     def weight_files(self) -> list[Path]:
         return _weight_files(self.folder)
 
+    @property
+    def shared_folders(self) -> list[str]:
+        """What every node of a cluster must see. Each fetches an encoder from the hub or a URL for itself."""
+        return [self.name] if self.name.startswith("/") else []
+
     def preprocessing(self) -> dict[str, Any]:
         for name in ("preprocessor_config.json", "processor_config.json"):
             if (path := self.folder / name).exists():

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from vaeclip import storage
+from vaeclip import hashing, storage
 from vaeclip.store.column_groups import Column, ColumnGroup, PartReader
 from vaeclip.store.columns import EMBEDDING_OF, HASHES, binary_column, embedding_matrix, present
 from vaeclip.store.reader import Store
@@ -19,12 +19,16 @@ MIN_HASHES = 64
 EXCERPT_CHARACTERS = 280
 # What `copies.duplicates` compares.
 FINGERPRINT_COLUMNS = [*HASHES, "missing_images", "image_bits", "min_hashes"]
+# What `copies.lookup` compares.
+LOOKUP_COLUMNS = [*FINGERPRINT_COLUMNS, "wording_hash"]
 
 _ROWS_AT_ONCE = 1024
 _SHINGLE_BYTES = 7  # about a word of English, and two to three Chinese characters
 _SHORTEST_TEXT = 24  # bytes; two posts that both say little more than #storm are not copies
 _READ_CHARACTERS = 2000
 _LINKS_MENTIONS_AND_PUNCTUATION = re.compile(r"https?:\S*|\bRT\b|@[\w-]+|[\W_]")
+_LINK = re.compile(r"https?:\S*")
+_DECIMAL = re.compile(r"\d[.,]\d")
 _FNV_PRIME = np.uint32(16777619)
 # Stores and models hold what these random numbers give, and RandomState is the one generator that NumPy never changes.
 _ODD_MULTIPLIERS = np.random.RandomState(0).randint(0, 2**31, MIN_HASHES).astype(np.uint32) * 2 + 1
@@ -65,14 +69,29 @@ def min_hashes(texts: list[bytes]) -> np.ndarray:
     return np.stack(minima, axis=1).astype(np.uint16)
 
 
-def _min_hash_column(posts: pa.Table) -> pa.Array:
-    """Links, mentions, case and punctuation do not count. A text that is too short without them gets null."""
-    texts = [
-        _LINKS_MENTIONS_AND_PUNCTUATION.sub("", (text or "")[:_READ_CHARACTERS]).casefold().encode()
-        for text in posts["text"].to_pylist()
+def _wording_columns(posts: pa.Table) -> pa.Table:
+    """Links, mentions, case and punctuation do not count. A text that is too short without them has no min-hashes.
+
+    Every word of such a short text may matter, and so its `wording_hash` counts all but its links.
+    """
+    texts = [text or "" for text in posts["text"].to_pylist()]
+    starts = [_wording(text[:_READ_CHARACTERS]) for text in texts]
+    is_long_enough = np.array([len(start) >= _SHORTEST_TEXT for start in starts], dtype=bool)
+    wordings = [
+        start + _wording(text[_READ_CHARACTERS:]) + _decimals(text) if is_long else _LINK.sub("", text).strip().encode()
+        for text, start, is_long in zip(texts, starts, is_long_enough)
     ]
-    is_long_enough = np.array([len(text) >= _SHORTEST_TEXT for text in texts], dtype=bool)
-    return binary_column(min_hashes(texts), is_long_enough)
+    hashes = pa.array([hashing.hash63(wording) if wording else None for wording in wordings], pa.int64())
+    return pa.table({"min_hashes": binary_column(min_hashes(starts), is_long_enough), "wording_hash": hashes})
+
+
+def _wording(text: str) -> bytes:
+    return _LINKS_MENTIONS_AND_PUNCTUATION.sub("", text).casefold().encode()
+
+
+def _decimals(text: str) -> bytes:
+    """Without its punctuation, 1.5 would equal 15."""
+    return " ".join(_DECIMAL.findall(text)).encode()
 
 
 def _sign_bit_column(name: str, posts: pa.Table) -> pa.Array:
@@ -89,7 +108,7 @@ FINGERPRINTS = ColumnGroup(
             f"{modality}_bits": Column([name], functools.partial(_sign_bit_column, name))
             for modality, name in EMBEDDING_OF.items()
         },
-        "min_hashes": Column(["text"], _min_hash_column),
+        **dict.fromkeys(("min_hashes", "wording_hash"), Column(["text"], _wording_columns)),
     },
 )
 

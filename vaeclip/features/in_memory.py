@@ -49,7 +49,12 @@ class InMemoryEncoder:
             DecodedPost.of(text, [decoded[post, at] for at in range(len(images[post]))])
             for post, text in enumerate(texts)
         ]
-        return pa.table(self.encode(contents) | {"text": pa.array(texts, pa.string())})
+        missing = [
+            [os.fspath(image) for at, image in enumerate(some) if decoded[post, at] == "image_missing"]
+            for post, some in enumerate(images)
+        ]
+        given = {"text": pa.array(texts, pa.string()), "missing_images": pa.array(missing, pa.list_(pa.string()))}
+        return pa.table(self.encode(contents) | given)
 
 
 def as_posts(texts: Any, images: Any) -> list[tuple[Any, Any]]:

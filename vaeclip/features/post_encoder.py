@@ -66,13 +66,16 @@ class PostEncoder:
         """Learn the embeddings in a part of a store, to reuse them."""
         images = zip(map(_image_cache_key, part["image_hashes"].to_pylist()), part["image_embedding"])
         texts = zip(map(_text_cache_key, part["text_hash"].to_pylist()), part["text_embedding"])
-        self._keep({key: vector.values.to_numpy().copy() for key, vector in (*images, *texts) if key})
+        self._keep(
+            {key: vector.values.to_numpy().copy() for key, vector in (*images, *texts) if key and vector.is_valid}
+        )
 
-    def __call__(self, posts: list[DecodedPost]) -> dict[str, pa.Array]:
+    def __call__(self, posts: list[DecodedPost], embeds_texts: bool = True) -> dict[str, pa.Array]:
         """The store's columns of status, embeddings and hashes."""
         text_hashes = [text_hash(post.text) for post in posts]
         image_hashes = [[image.hash for image in post.images] for post in posts]
-        text_keys, image_keys = list(map(_text_cache_key, text_hashes)), list(map(_image_cache_key, image_hashes))
+        text_keys = [_text_cache_key(hashed if embeds_texts else None) for hashed in text_hashes]
+        image_keys = list(map(_image_cache_key, image_hashes))
         vectors = self._recall([*text_keys, *image_keys])
 
         # Only what the cache lacks is encoded. A post's several images are encoded one by one, and then pooled.

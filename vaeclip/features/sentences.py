@@ -3,6 +3,7 @@
 import functools
 import re
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -43,12 +44,23 @@ def find_text_encoder(store_url: str, named: str | None) -> Checkpoint | None:
 
 
 def sentence_group(
-    checkpoint: Checkpoint, precision: str = "auto", device: str = "cpu", threads: int | None = None
+    checkpoint: Checkpoint,
+    also_reads: Sequence[str] = (),
+    precision: str = "auto",
+    device: str = "cpu",
+    threads: int | None = None,
 ) -> ColumnGroup:
-    """The encoder is loaded only when a value has to be computed."""
+    """The encoder reads `text`, and then the columns `also_reads`. It is loaded only when a value has to be computed."""
     encode = functools.partial(_encode, checkpoint.name, checkpoint.identity(), precision, device, threads)
-    columns = dict.fromkeys((MEANING, STYLE), Column(["text"], encode))
-    return ColumnGroup(name=NAME, version=f"1 {checkpoint.weights}", columns=columns, encoder=checkpoint.identity())
+    columns = dict.fromkeys((MEANING, STYLE), Column(["text", *also_reads], encode))
+    version = " ".join(["1", checkpoint.weights, *also_reads])
+    return ColumnGroup(name=NAME, version=version, columns=columns, encoder=checkpoint.identity())
+
+
+def joined_texts(columns: pa.Table) -> list[str]:
+    """The distinct texts of each row as one, without links."""
+    rows = zip(*(map(without_links, column.to_pylist()) for column in columns.columns))
+    return [" ".join(dict.fromkeys(filter(None, texts))) for texts in rows]
 
 
 def without_links(text: str | None) -> str:
@@ -60,7 +72,7 @@ def _encode(
     name: str, identity: EncoderIdentity, precision: str, device: str, threads: int | None, posts: pa.Table
 ) -> pa.Table:
     """Both columns are null for a text that is nothing but links."""
-    texts = [without_links(text) for text in posts["text"].to_pylist()]
+    texts = joined_texts(posts)
     vectors = {}
     if distinct := list(dict.fromkeys(filter(None, texts))):
         with _loading:

@@ -67,8 +67,17 @@ def _refuse_rewritten(task: Task) -> None:
 class ShardEncoder:
     """Takes a decoded shard, or decodes one itself. `node` is recorded with each part that it writes."""
 
-    def __init__(self, encoder: str, weights: str, precision: str, device: str, threads: int, node: str | None) -> None:
-        self.node = node
+    def __init__(
+        self,
+        encoder: str,
+        weights: str,
+        precision: str,
+        device: str,
+        threads: int,
+        node: str | None,
+        embeds_texts: bool = True,
+    ) -> None:
+        self.node, self.embeds_texts = node, embeds_texts
         self.decode = ShardDecoder(encoder, weights, threads)
         self.encode = PostEncoder(Backbone(find_checkpoint(encoder, weights), precision, device, threads))
 
@@ -80,7 +89,7 @@ class ShardEncoder:
         if task.writes_cues:
             write_cues(task.draft, self._embed_phrases)
 
-        columns = {name: posts[name] for name in STORED_FIELDS} | self.encode(shard.decoded)
+        columns = {name: posts[name] for name in STORED_FIELDS} | self.encode(shard.decoded, self.embeds_texts)
         for name in task.carried:
             columns[name] = posts[name] if name in posts.column_names else pa.nulls(len(posts), pa.string())
         part = pa.table(columns, metadata={"precision": self.encode.backbone.precision})

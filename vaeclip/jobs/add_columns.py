@@ -1,6 +1,6 @@
 """`vaeclip.add_columns`: store -> one part of a column group for each of its parts. No image is encoded again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,14 +34,17 @@ def add_columns(store: storage.PathLike, *groups: ColumnGroup, **settings: Any) 
     return Store(store)
 
 
-def add_standard_groups(store: Store, text_encoder: Checkpoint | None, settings: RuntimeSettings) -> Store:
+def add_standard_groups(
+    store: Store, text_encoder: Checkpoint | None, settings: RuntimeSettings, also_reads: Sequence[str] = ()
+) -> Store:
+    """`also_reads` are carried columns that the text encoder reads after the text."""
     for group in STANDARD_GROUPS:
         _add_group(store, group, Step.COLUMNS, settings, partial(_plain_pool, group))
     if text_encoder:
         precision = "fp32" if store.manifest.job.get("precision") == "fp32" else "auto"
-        pool_for = partial(encoder_pool, partial(_sentence_writer, text_encoder, precision))
-        folder = [text_encoder.name] if text_encoder.name.startswith("/") else []  # each node fetches any other
-        _add_group(store, sentence_group(text_encoder), Step.SENTENCES, settings, pool_for, folder)
+        pool_for = partial(encoder_pool, partial(_sentence_writer, text_encoder, also_reads, precision))
+        group = sentence_group(text_encoder, also_reads)
+        _add_group(store, group, Step.SENTENCES, settings, pool_for, text_encoder.shared_folders)
     return Store(store.url)
 
 
@@ -51,14 +54,14 @@ def _add_group(
     step: Step,
     settings: RuntimeSettings,
     pool_for: Callable[[Placement], Pool],
-    inputs: list[str] | None = None,
+    inputs: Sequence[str] = (),
 ) -> None:
     out = f"{store.url}/{FOLDER}/{group.name}"
     with writing(out, "columns", group.identity, overwrite=True) as writer:
         parts = DerivedParts(store, writer, summarise_derived_part, SUFFIX)
         console.show_repairs(out, parts.damaged)
         if rows := parts.rows_to_do:
-            placement = place(step, rows, settings, out=out, inputs=[store.url, *(inputs or ())])
+            placement = place(step, rows, settings, out=out, inputs=[store.url, *inputs])
             is_quick = step is Step.COLUMNS
             bundles = in_bundles(parts.tasks, placement) if is_quick else [[task] for task in parts.tasks]
             with console.progress(group.name, rows, "posts", hidden=is_quick and is_small(step, rows)) as advance:
@@ -75,7 +78,9 @@ def _group_writer(group: ColumnGroup, threads: int | None) -> Worker:
     return lambda tasks: map_on_cores(partial(write_group_part, group), tasks, threads)
 
 
-def _sentence_writer(checkpoint: Checkpoint, precision: str, device: str, threads: int) -> Worker:
+def _sentence_writer(
+    checkpoint: Checkpoint, also_reads: Sequence[str], precision: str, device: str, threads: int
+) -> Worker:
     """The encoder has threads of its own."""
-    group = sentence_group(checkpoint, precision, device, threads)
+    group = sentence_group(checkpoint, also_reads, precision, device, threads)
     return lambda tasks: [write_group_part(group, task) for task in tasks]

@@ -89,7 +89,8 @@ class Embedding:
 
             in_order = [parts[name] for name in plan.parts]
             other_files = dict.fromkeys([CUES_FILE, *planner.ledger.files()])
-            writer.publish(self._manifest(plan, in_order, text_encoder), files_of(in_order) | other_files)
+            manifest = self._manifest(plan, in_order, None if inside_output else _name_of(text_encoder))
+            writer.publish(manifest, files_of(in_order) | other_files)
             store = Store(out) if inside_output else add_standard_groups(Store(out), text_encoder, settings)
             seconds = time.perf_counter() - started
             run.log_metrics({"embed": {"posts": store.rows, "seconds": seconds, "status": store.status_counts()}})
@@ -104,9 +105,7 @@ class Embedding:
 
     def place(self, step: Step, size: float, out: str) -> Placement:
         """For a step whose workers read the corpus and load the encoder."""
-        inputs = [self.corpus.sources[0].url, *self.settings.image_root]
-        if self.checkpoint.name.startswith("/"):  # each node fetches any other encoder for itself
-            inputs.append(self.checkpoint.name)
+        inputs = [self.corpus.sources[0].url, *self.settings.image_root, *self.checkpoint.shared_folders]
         return place(step, size, self.settings, out=out, inputs=inputs)
 
     def _read_sources(
@@ -124,7 +123,8 @@ class Embedding:
             return
         placement = self.place(Step.EMBED, sum(task.shard.work for task in tasks), writer.url)
         name, weights = self.checkpoint.name, self.checkpoint.weights
-        encoders = encoder_pool(partial(_encoder, name, weights, self.settings.precision), placement)
+        embeds_texts = not self.settings.for_known_items  # matching compares texts by the text encoder alone
+        encoders = encoder_pool(partial(_encoder, name, weights, self.settings.precision, embeds_texts), placement)
         # An encoder on a CPU decodes its own images, which is little beside encoding. Feeding a GPU takes many cores.
         pools = [Pool(partial(_decoder, name, weights)), encoders] if encoders.gpus else [encoders]
         with console.progress("embed", sum(task.shard.rows for task in tasks), "posts") as advance:
@@ -133,9 +133,7 @@ class Embedding:
                 advance(encoded.part.entry.rows)
                 yield encoded
 
-    def _manifest(
-        self, plan: Plan, parts: list[WrittenPart[StorePart]], text_encoder: Checkpoint | None
-    ) -> StoreManifest:
+    def _manifest(self, plan: Plan, parts: list[WrittenPart[StorePart]], text_encoder: str | None) -> StoreManifest:
         return StoreManifest(
             root=redact(self.corpus.root),
             image_roots=self.settings.image_root,
@@ -144,16 +142,20 @@ class Embedding:
             preprocessing=self.checkpoint.preprocessing(),
             carried=plan.carried,
             headers=plan.headers,
-            text_encoder=text_encoder.identity().name if text_encoder else NO_TEXT_ENCODER,
+            text_encoder=text_encoder,
             parts=[part.entry for part in parts],
         )
 
 
+def _name_of(text_encoder: Checkpoint | None) -> str:
+    return text_encoder.identity().name if text_encoder else NO_TEXT_ENCODER
+
+
 # These two import torch and transformers where they run, which spares the driver several seconds.
-def _encoder(name: str, weights: str, precision: str, device: str, threads: int) -> Worker:
+def _encoder(name: str, weights: str, precision: str, embeds_texts: bool, device: str, threads: int) -> Worker:
     from vaeclip.features.shards import ShardEncoder
 
-    return ShardEncoder(name, weights, precision, device, threads, node=session.this_node())
+    return ShardEncoder(name, weights, precision, device, threads, session.this_node(), embeds_texts)
 
 
 def _decoder(name: str, weights: str) -> Worker:

@@ -7,7 +7,14 @@ from pydantic import Field
 
 from vaeclip.copies.settings import SplitSettings
 from vaeclip.corpus.settings import LabelColumnSettings, LabelSettings
-from vaeclip.detector.settings import PRESETS, ROBUST_MATCHING, LoadSettings, ModelSettings, VerdictSettings
+from vaeclip.detector.settings import (
+    PRESETS,
+    ROBUST_MATCHING,
+    LoadSettings,
+    MemorySettings,
+    ModelSettings,
+    VerdictSettings,
+)
 from vaeclip.evaluation.settings import ReportSettings
 from vaeclip.features.settings import CheckpointSettings, EncoderSettings, TextEncoderSettings
 from vaeclip.papers.settings import MatcherSettings
@@ -29,8 +36,24 @@ class EmbedSettings(JobSettings, EncoderSettings, StagingSettings):
     pass
 
 
-class TrainSettings(JobSettings, ModelSettings, SplitSettings):
+class KnownItemSettings(EmbedSettings):
+    """How a corpus of known items is embedded."""
+
+    for_known_items = True
+
+
+class MatchSettings(KnownItemSettings):
+    encoder: str = ""
+    """Where the store's encoder is now, if it has moved."""
+
+
+class TrainSettings(JobSettings, MemorySettings, ModelSettings, SplitSettings):
     presets = PRESETS
+
+    @property
+    def remembers(self) -> bool:
+        is_plain = self.preset == "default" and self.modalities == "both"
+        return is_plain if self.remember is None else self.remember
 
 
 class TuneSettings(TrainSettings):

@@ -11,7 +11,7 @@ from vaeclip.corpus.label_tables import label_files
 from vaeclip.detector.card import POSTS, WEIGHTS, SavedModel
 from vaeclip.detector.settings import LoadSettings, ModelSettings
 from vaeclip.errors import DamagedFile
-from vaeclip.evidence.settings import EvidenceSettings
+from vaeclip.evidence.settings import Agreement, EvidenceSettings
 from vaeclip.jobs.settings import TrainSettings
 from vaeclip.manifest import ModelManifest
 from vaeclip.runtime import console
@@ -75,6 +75,7 @@ def select_posts(store: Store, settings: TrainSettings) -> tuple["Selected", dic
     selected = select(store, settings)
     console.say("\n".join([*selected.notes, selected.selection.summary()]))
     job = {"posts, labels or split": selected.selection.digest, "seed": settings.seed} | settings.only(ModelSettings)
+    job["remember"] = settings.remember
     return selected, job
 
 
@@ -103,10 +104,13 @@ def train_into_draft(
 ) -> ModelManifest:
     """Write a model's files into the draft. Returns the manifest to publish them with."""
     from vaeclip.detector.fitting import task_for
+    from vaeclip.detector.known import measure_agreement
     from vaeclip.runtime.train import Training, run_training
 
     selection = selected.selection
-    work = partial(_train_and_save, selection, settings, writer.draft)
+    remembers = selection.classes and settings.remembers
+    agreement = measure_agreement(selected.posts, selection.classes, selection.prior()) if remembers else None
+    work = partial(_train_and_save, selection, settings, agreement, writer.draft)
     with showing_epochs(run, "train", task_for(selection).most_epochs(settings)) as report:
         run_training(Training(work=work, checkpoints=writer.checkpoints, report=report, callbacks=callbacks), placement)
     write_part(f"{writer.draft}/{POSTS}", selected.posts)
@@ -114,7 +118,9 @@ def train_into_draft(
     return ModelManifest(id=hashing.digest(weights, writer.job), encoder=selection.store.encoder)
 
 
-def _train_and_save(selection: "Selection", settings: TrainSettings, folder: str, loop: "Loop") -> None:
+def _train_and_save(
+    selection: "Selection", settings: TrainSettings, agreement: dict[str, Agreement] | None, folder: str, loop: "Loop"
+) -> None:
     """What each worker does. The first one saves the model, with its baselines."""
     from vaeclip.detector.fitting import fit_detector, load_data
     from vaeclip.evaluation.baselines import Baselines
@@ -122,6 +128,7 @@ def _train_and_save(selection: "Selection", settings: TrainSettings, folder: str
     data = load_data(selection, settings)
     detector = fit_detector(data, settings, settings.seed, loop)
     if loop.group.rank == 0:
+        detector.card = detector.card.model_copy(update={"agreement": agreement})
         detector.save(folder)
         if not detector.card.is_matcher_only:
             Baselines.fit(data, settings).save(folder)

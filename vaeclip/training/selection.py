@@ -96,7 +96,7 @@ def select(store: Store, settings: SplitSettings, pairs_only: bool = False) -> S
     rows = np.arange(store.rows) if takes_pairs else labelled.rows
     labels = np.zeros(len(rows), dtype=np.int64)
     labels[np.searchsorted(rows, labelled.rows)] = labelled.class_numbers(classes)
-    posts = load_fingerprints(store, rows, ["key", "id", "split", "group", "text", "text_bits"])
+    posts = load_fingerprints(store, rows, ["key", "id", "split", "group", "text", "text_bits", "wording_hash"])
     usable = has_image(posts) & has_text(posts) if takes_pairs else has_image(posts) | has_text(posts)
     if not usable.any():
         raise VaeclipError(
