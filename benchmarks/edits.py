@@ -12,11 +12,11 @@ FONTS = Path(matplotlib.get_data_path(), "fonts/ttf")
 WORDS = (
     "breaking shocking truth they never told you about the storm flood police city share before deleted look what "
     "happened today when my friend found this on her street officials deny everything nobody is talking wake up people"
-).split()
+)
 
 
 def phrase(rng: random.Random, words: int) -> str:
-    return " ".join(rng.choices(WORDS, k=words)).capitalize()
+    return " ".join(rng.choices(WORDS.split(), k=words)).capitalize()
 
 
 def write(image: Image.Image, place: tuple, text: str, size: float, bold: bool = False, **style: object) -> None:

@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import Any
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # The libraries read these when they are first imported, here and in every Ray worker.
 NO_TELEMETRY = {
@@ -18,7 +18,20 @@ NO_TELEMETRY = {
 for _name, _value in NO_TELEMETRY.items():
     os.environ.setdefault(_name, _value)
 
-_JOBS = ("demo", "run", "embed", "train", "tune", "evaluate", "score", "audit", "finetune", "add_columns")
+_JOBS = (
+    "demo",
+    "run",
+    "embed",
+    "train",
+    "tune",
+    "evaluate",
+    "score",
+    "audit",
+    "match",
+    "search",
+    "finetune",
+    "add_columns",
+)
 _HOMES = {"Detector": "detector.api", "VaeclipError": "errors"} | {job: f"jobs.{job}" for job in _JOBS}
 __all__ = list(_HOMES)
 

@@ -18,11 +18,18 @@ class Command:
     settings: type[Settings]
     reads: str | None = None  # what the help calls its input
     writes: str = "DIR"
-    takes_model: bool = False
+    needs: str | None = None  # a further flag that must be given
+    needs_out: bool = True
 
 
+_NEEDED_FLAGS = {
+    "model": "A model folder, or an MLflow runs:/ or models:/ URI.",
+    "known": "A table of fact-checks or posts, a folder of images, or a store. The column flags describe it.",
+}
 COMMANDS = {
-    "demo": Command(summary="run the whole job on a small synthetic corpus", settings=settings.DemoSettings),
+    "demo": Command(
+        summary="run the whole job on a small synthetic corpus", settings=settings.DemoSettings, needs_out=False
+    ),
     "run": Command(summary="embed, train, evaluate and score a corpus", settings=settings.RunSettings, reads="CORPUS"),
     "embed": Command(
         summary="encode a corpus's images and texts into a store",
@@ -43,14 +50,27 @@ COMMANDS = {
         summary="measure a model beside baselines, and write a report",
         settings=settings.EvaluateSettings,
         reads="STORE",
-        takes_model=True,
+        needs="model",
     ),
     "score": Command(
         summary="score every post of a corpus or a store",
         settings=settings.ScoreSettings,
         reads="CORPUS|STORE",
         writes="SCORES",
-        takes_model=True,
+        needs="model",
+    ),
+    "match": Command(
+        summary="find each post's known items: reposts, edited photos and fact-checked claims",
+        settings=settings.MatchSettings,
+        reads="STORE",
+        writes="MATCHES",
+        needs="known",
+    ),
+    "search": Command(
+        summary="find the posts that are most like one image, text or post",
+        settings=settings.SearchSettings,
+        reads="STORE",
+        needs_out=False,
     ),
     "audit": Command(
         summary="find mismatched pairs and duplicates, without labels", settings=OutputSettings, reads="STORE"
@@ -84,19 +104,20 @@ def build_parser() -> argparse.ArgumentParser:
 def _usage(command: Command) -> str:
     if not command.reads:
         return "%(prog)s [options]"
-    model = " --model MODEL" if command.takes_model else ""
-    return f"%(prog)s {command.reads}{model} --out {command.writes} [options]"
+    needed = f" --{command.needs} {command.needs.upper()}" if command.needs else ""
+    out = f" --out {command.writes}" if command.needs_out else ""
+    return f"%(prog)s {command.reads}{needed}{out} [options]"
 
 
 def _add_arguments(parser: argparse.ArgumentParser, command: Command) -> None:
     groups = {heading: parser.add_argument_group(heading.value) for heading in Heading}  # empty ones are not shown
     if command.reads:
         parser.add_argument("source", metavar=command.reads, help="A path or an fsspec URL.")
-    if command.takes_model:
-        parser.add_argument("--model", required=True, help="A model folder, or an MLflow runs:/ or models:/ URI.")
+    if command.needs:
+        parser.add_argument(f"--{command.needs}", required=True, help=_NEEDED_FLAGS[command.needs])
     parser.add_argument("--config", metavar="FILE", help="Settings in YAML or JSON. Flags win over it.")
     groups[Heading.OUTPUT].add_argument(
-        "--out", metavar=command.writes, required=bool(command.reads), help="The folder to write."
+        "--out", metavar=command.writes, required=command.needs_out, help="The folder to write."
     )
     for name, field in command.settings.model_fields.items():
         group = groups[command.settings.heading_of(name)]

@@ -61,7 +61,7 @@ class MatchesPart(DerivedPart):
     """Unlike other derived parts, it has up to five rows for each post of the store's part."""
 
     confirmed: dict[str, int]  # by kind, how many posts have such a confirmed match as their best
-    unchecked: int  # pairs of photos that could not be read, and so could not be confirmed
+    unchecked: int  # posts with a candidate that could not be confirmed, because a picture could not be read
 
 
 class Manifest(Schema):
@@ -110,6 +110,7 @@ class ScoresManifest(PartsManifest):
 
 class MatchesManifest(PartsManifest):
     kind: str = "matches"
+    known: str  # a digest of the known items
     parts: list[MatchesPart]
 
 

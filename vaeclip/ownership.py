@@ -19,13 +19,14 @@ _NUMBERED_FILES = {
     "audit": ("pairs/", _PART),
     "encoder": ("", _SHARDED_WEIGHTS),
 }
+KNOWN_ITEMS = "_known_items.columns"
 TUNED_MODEL_TEST = [f"test/{name}" for name in (MANIFEST, "metrics.json", "report.html")]
 # The files of each kind of output, other than its parts. An encoder's depend on its checkpoint.
 FILES_OF_KIND = {
     "store": ["_cues.json", "_sources.json"],
     "columns": [],
     "scores": [],
-    "matches": [],
+    "matches": [KNOWN_ITEMS],
     "search": ["report.html"],
     "model": ["model.json", "weights.safetensors", "baselines.safetensors", "posts.parquet"],
     "evaluation": ["metrics.json", "report.html"],

@@ -19,7 +19,7 @@ from vaeclip.store.columns import binary_matrix, present
 _PHASH_RADIUS = 4  # bits
 _IMAGE_RADIUS = 0.12 * SIGN_BITS  # a cosine of about .93
 _TEXT_OVERLAP = 0.7
-_MOST_ITEMS_A_KEY = 5  # of each label
+MOST_ITEMS_A_KEY = 5  # of each label
 # Near-copies are likely to agree on a whole band of their fingerprints, and so each band is a key.
 _PHASH_BANDS, _PHASH_BAND_BITS = 3, 21
 _IMAGE_BANDS = 4  # of 32 sign bits
@@ -97,24 +97,22 @@ class Fingerprints:
 
 
 class FingerprintIndex:
-    def __init__(self, items: pa.Table, labels: np.ndarray) -> None:
+    def __init__(self, items: Fingerprints, labels: np.ndarray) -> None:
         """`labels` are any numbers. Of many copies, a few with each label are found, so that conflicts show."""
-        self.items = Fingerprints(items)
+        self.items = items
         self.by_key, self.by_file, self.by_name = (
-            Multimap(keyed, labels, _MOST_ITEMS_A_KEY)
+            Multimap(keyed, labels, MOST_ITEMS_A_KEY)
             for keyed in (self.items.keys(), self.items.files, self.items.names)
         )
 
     def compare(self, posts: Fingerprints, also: Iterable[tuple[np.ndarray, np.ndarray]] = ()) -> Pairs:
         """The pairs that share a key, and those in `also`. They are sorted by post, and many are no copies."""
         items = self.items
-        numbers = np.unique(
-            np.concatenate([self._numbers(*pairs) for pairs in (self.by_key.find(posts.keys()), *also)])
-        )
+        numbers = np.unique(np.concatenate([self.numbers(*pairs) for pairs in (self.by_key.find(posts.keys()), *also)]))
         post, item = np.divmod(numbers, max(items.size, 1))
 
-        shares_file = np.isin(numbers, self._numbers(*self.by_file.find(posts.files)))
-        shares_name = np.isin(numbers, self._numbers(*self.by_name.find(posts.names)))
+        shares_file = np.isin(numbers, self.numbers(*self.by_file.find(posts.files)))
+        shares_name = np.isin(numbers, self.numbers(*self.by_name.find(posts.names)))
         has_same_images = (posts.images[post] == items.images[item]) & ~posts.has_unknown_image[post]
         looks_the_same = (
             posts.has_image[post]
@@ -142,7 +140,7 @@ class FingerprintIndex:
         shares_file |= has_same_images & posts.has_image[post]
         return Pairs(post, item, image, text, posts.is_long[post], shares_file)
 
-    def _numbers(self, posts: np.ndarray, items: np.ndarray) -> np.ndarray:
+    def numbers(self, posts: np.ndarray, items: np.ndarray) -> np.ndarray:
         """One number a pair."""
         return posts.astype(np.int64) * self.items.size + items
 

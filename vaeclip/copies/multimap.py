@@ -33,3 +33,10 @@ class Multimap:
 def ranks_within(counts: np.ndarray) -> np.ndarray:
     """0 to count - 1 for each count in turn: [2, 3] gives [0, 1, 0, 1, 2]."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def ranks_in_runs(groups: np.ndarray) -> np.ndarray:
+    """The position of each value among its equal neighbours: [7, 7, 9, 9, 9] gives [0, 1, 0, 1, 2]."""
+    is_start = np.ones(len(groups), dtype=bool)
+    is_start[1:] = groups[1:] != groups[:-1]
+    return ranks_within(np.diff(np.flatnonzero(is_start), append=len(groups)))

@@ -25,10 +25,14 @@ _LEAST_COVERED, _LEAST_OF_OTHER = 0.4, 0.06
 _WINDOW = (9, 9)  # pixels over which detail is compared
 _SQUARE = np.ones(_WINDOW, np.uint8)
 _DETAIL = 5.0  # standard deviation of grey levels, under which a window is plain
+_FEWEST_DETAILED = 100  # pixels
 _SAME_DETAIL = 0.6  # correlation
 _LEAST_AGREEMENT, _CLEAR_AGREEMENT = 0.5, 0.95
-# Writing is a strong contrast. Two texts in one style have the same darkest and lightest levels, and do not correlate.
-_INK_CONTRAST, _SAME_INK, _OTHER_WRITING = 60, 30, 0.4
+# Writing is many upright strokes of strong contrast. Two texts in one style have the same darkest and lightest grey
+# levels, and yet do not correlate.
+_STROKE_PIXELS, _SHORT_WORD = 2, (15, 5)
+_INK_CONTRAST, _STROKE_DENSITY, _SAME_PAPER, _SAME_INK = 80, 25, 6, 40  # grey levels
+_OTHER_WRITING = 0.5  # correlation
 _MOST_OTHER_WRITING = 0.002  # share of the common part
 
 
@@ -89,11 +93,27 @@ def _compare_detail(aligned: Aligned) -> tuple[np.ndarray, float]:
     # Detail that only one picture has may have been added to it, so the better of the two shares counts.
     is_same = correlation > _SAME_DETAIL
     detailed = [aligned.common & (spread > _DETAIL) for spread in (spread_a, spread_b)]
-    return correlation, max(np.count_nonzero(each & is_same) / max(np.count_nonzero(each), 100) for each in detailed)
+    return correlation, max((each & is_same).sum() / max(each.sum(), _FEWEST_DETAILED) for each in detailed)
 
 
 def _other_writing(aligned: Aligned, correlation: np.ndarray) -> float:
-    return 0
+    """The share of the common part in which both have writing in the same style, but not the same writing."""
+    pictures = aligned[:2]
+    light, dark = (np.array([each(p, _SQUARE) for p in pictures], np.int16) for each in (cv2.dilate, cv2.erode))
+    ink_gaps = np.abs([light[0] - light[1], dark[0] - dark[1]])
+    strokes = [cv2.blur(cv2.absdiff(p, np.roll(p, _STROKE_PIXELS, axis=1)), _SHORT_WORD) for p in pictures]
+    differs = (
+        aligned.common
+        & ((light - dark).min(0) >= _INK_CONTRAST)
+        & (ink_gaps.min(0) <= _SAME_PAPER)
+        & (ink_gaps.max(0) <= _SAME_INK)
+        & (np.minimum(*strokes) >= _STROKE_DENSITY)
+        & (cv2.blur(correlation, (_WINDOW[0], 1)) < _OTHER_WRITING)
+    )
+    # Letters are joined into lines. What is then shorter than a word is noise.
+    lines = cv2.morphologyEx(differs.astype(np.uint8), cv2.MORPH_CLOSE, np.ones((1, 5), np.uint8))
+    lines = cv2.morphologyEx(lines, cv2.MORPH_OPEN, np.ones((1, 13), np.uint8))
+    return np.count_nonzero(lines) / np.count_nonzero(aligned.common)
 
 
 def _find_keypoints(grey: np.ndarray) -> Keypoints:

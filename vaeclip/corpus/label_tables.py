@@ -16,8 +16,8 @@ from vaeclip.corpus.settings import CorpusSettings, LabelSettings, TableSettings
 from vaeclip.corpus.sources import find_sources
 from vaeclip.errors import VaeclipError
 
-ID_FLAG = "--id-column (in `run` and `finetune`, --labels-id-column)"
-_LABEL_FLAG = "--label-column (in `run` and `finetune`, --labels-label-column)"
+ID_FLAG = "--id-column (in a job that reads a corpus too, --labels-id-column)"
+_LABEL_FLAG = "--label-column (in a job that reads a corpus too, --labels-label-column)"
 _SAMPLED_ROWS = 1000
 _NAMED_FOR_LABELS = re.compile(r"(?<![a-z])(labels?|annotations?|verdicts?|ground.?truth)(?![a-z])", re.IGNORECASE)
 

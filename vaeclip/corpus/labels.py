@@ -9,9 +9,18 @@ from collections.abc import Collection, Iterable, Mapping
 from vaeclip.corpus.columns import plain
 from vaeclip.errors import VaeclipError
 
+REAL = 0  # the number of the real class
+NOT_REAL = -1  # stands for a debunk, which does not say which of the other classes a post is in
 MAX_CLASSES = 100
 FEWEST_POSTS_A_CLASS = 5
 REAL_WORDS = {"real", "true", "nonrumor", "nonrumour", "genuine", "authentic", "truthful", "pristine", "notfake"}
+# Fact-checkers' ratings that settle whether a claim is real. They are compared without spaces and punctuation.
+_RATED_REAL = re.compile("|".join([*REAL_WORDS, "(mostly|verified)true", "correct(attribution)?", "accurate", "legit"]))
+_RATED_NOT_REAL = re.compile(
+    "(mostly|partly|partially)?false|fake(news)?|not(real|true)|untrue|incorrect|inaccurate|rumou?r|hoax|scam|debunked"
+    "|pants(on)?fire|mis(leading|captioned|attributed|matched)|[dm]isinformation|(outof|missing|false)context"
+    "|(altered|doctored|manipulated|fabricated)(photo|image|video|media|content)?"
+)
 _BLANK = {"", "na", "n/a", "#n/a", "nan", "null", "<na>"}  # as R, Excel, pandas and SQL export a blank
 _NO_VERDICT = re.compile(
     r"[?\-–—]+|un(sure|known|certain|decided|clear|determined|labell?ed|reviewed|rated)"
@@ -53,6 +62,19 @@ def order_classes(names: Iterable[str], real_label: str | None, headers: Collect
         cause = f"--real-label {real_label} is none" if real_label else "Cannot tell which is real"
         raise VaeclipError(f"{cause} of the labels {classes[:20]}. Name the class of real posts with --real-label.")
     return real + [name for name in classes if name != real[0]]
+
+
+def class_numbers_of(labels: Iterable[str], classes: list[str]) -> dict[str, int]:
+    """For labels from elsewhere than a model's training. Those that settle nothing, such as "mixture", are left out."""
+    numbers = {}
+    for label in labels:
+        if label in classes:
+            numbers[label] = classes.index(label)
+        elif _RATED_REAL.fullmatch(plain(label)):
+            numbers[label] = REAL
+        elif _RATED_NOT_REAL.fullmatch(plain(label)):
+            numbers[label] = 1 if len(classes) == 2 else NOT_REAL
+    return numbers
 
 
 def describe_classes(classes: list[str]) -> str:

@@ -61,3 +61,21 @@ class LabelColumnSettings(Settings):
 
     def for_label_table(self) -> dict[str, Any]:
         return {"id_column": self.labels_id_column, "label_column": self.labels_label_column}
+
+
+class KnownSettings(Settings):
+    heading = Heading.KNOWN
+
+    known: str | None = None
+    """A corpus or a store of debunked posts, photos or claims. Posts that match one get its verdict."""
+    known_id_column: str | None = None
+    """Column of ids in the --known table."""
+    known_text_column: str | None = None
+    """Column of texts or claims in the --known table."""
+    known_image_column: str | None = None
+    """Column of images in the --known table."""
+    known_label_column: str | None = None
+    """Column of labels or ratings in the --known table."""
+
+    def for_known_table(self) -> dict[str, Any]:
+        return {f"{role}_column": getattr(self, f"known_{role}_column") for role in ("id", "text", "image", "label")}

@@ -14,7 +14,9 @@ from vaeclip.evidence.settings import Agreement
 from vaeclip.features.fingerprints import LOOKUP_COLUMNS
 from vaeclip.store.parts import read_table
 
-MEMORY_COLUMNS = ["id", "key", "post", "label", *LOOKUP_COLUMNS]
+MEMORY_COLUMNS = ["id", "key", "post", "number", *LOOKUP_COLUMNS]
+_SAVED_COLUMNS = ["id", "key", "post", "label", "side", *LOOKUP_COLUMNS]
+MATCH_COLUMNS = ["key", "known_id", "known_label", "confirmed", "relation", "known_text", "known_image"]
 
 
 @dataclass(frozen=True)
@@ -24,22 +26,22 @@ class KnownPosts:
     labelled: pa.Table | None = None  # the `key`, `id` and class `number` of each of this store's verdicts
 
     @classmethod
-    def load(cls, model: SavedModel, verdicts: pa.Table | None, prior: np.ndarray) -> "KnownPosts":
+    def load(cls, model: SavedModel, verdicts: pa.Table | None = None, prior: np.ndarray | None = None) -> "KnownPosts":
         """`verdicts` are labelled posts of the store that is scored, with the `MEMORY_COLUMNS`."""
         card = model.card
         tables, weights = [], Weights(card.agreement or {})
         if card.agreement is not None:
-            tables.append(_remembered(read_table(model.output, POSTS, [*MEMORY_COLUMNS, "side"])))
-        if verdicts is None:
-            return cls(Memory(tables[0], card.classes) if tables else None, weights)
+            tables.append(_remembered(read_table(model.output, POSTS, _SAVED_COLUMNS), card.classes))
+        if verdicts is None or prior is None:
+            return cls(Memory(tables[0]) if tables else None, weights)
 
         is_new = np.ones(len(verdicts), dtype=bool)
         if tables:  # a post that has been labelled again is remembered with its new label alone
             again, earlier = row_identity(verdicts).combine_chunks(), row_identity(tables[0]).combine_chunks()
             is_new = ~pc.is_in(again, earlier).to_numpy(zero_copy_only=False)
             tables = [tables[0].filter(pc.invert(pc.is_in(earlier, again)))]
-        memory = Memory(pa.concat_tables([verdicts, *tables], promote_options="permissive"), card.classes)
-        labelled = verdicts.select(["key", "id"]).append_column("number", pa.array(memory.labels[: len(verdicts)]))
+        memory = Memory(pa.concat_tables([verdicts.select(MEMORY_COLUMNS), *tables], promote_options="permissive"))
+        labelled = verdicts.select(["key", "id", "number"])
         return cls(memory, weights.plus(memory.agreement(np.flatnonzero(is_new), prior)), labelled)
 
     def links(self, posts: pa.Table) -> Links:
@@ -55,8 +57,9 @@ class KnownPosts:
 
     def links_of_matches(self, matches: pa.Table, keys: pa.Array, class_of: dict[str | None, int]) -> Links:
         """From the confirmed matches of the posts with these `keys`. `class_of` leaves out labels that say nothing."""
+        matches = matches.filter(matches["confirmed"])
         numbers = pa.array([class_of.get(label) for label in matches["known_label"].to_pylist()], pa.int64())
-        matches = matches.append_column("number", numbers).filter(pc.and_(matches["confirmed"], numbers.is_valid()))
+        matches = matches.append_column("number", numbers).filter(numbers.is_valid())
         relations = pc.index_in(matches["relation"], pa.array(RELATION_NAMES)).to_numpy().astype(np.int8)
         items = matches.select(["key", "known_id", "number"]).rename_columns(["key", "id", "number"])
         links = self._links(items, keys, relations)
@@ -72,10 +75,20 @@ class KnownPosts:
 
 def measure_agreement(selected: pa.Table, classes: list[str], prior: np.ndarray) -> dict[str, Agreement]:
     """Among the posts that a model will remember. `selected` is its posts.parquet."""
-    posts = _remembered(selected)
-    return Memory(posts, classes).agreement(np.arange(len(posts)), prior)
+    posts = _remembered(selected, classes)
+    return Memory(posts).agreement(np.arange(len(posts)), prior)
 
 
-def _remembered(selected: pa.Table) -> pa.Table:
+def is_remembered(model: SavedModel, posts: pa.Table) -> np.ndarray:
+    """Whether each post is in any way a copy of one that the model remembers."""
+    memory, found = KnownPosts.load(model).memory, np.zeros(len(posts), dtype=bool)
+    if memory:
+        found[memory.copies(posts)[0]] = True
+    return found
+
+
+def _remembered(selected: pa.Table, classes: list[str]) -> pa.Table:
     """Never the test posts, or `evaluate` would look up its own answers."""
-    return selected.filter(pc.not_equal(selected["side"], "test")).select(MEMORY_COLUMNS)
+    posts = selected.filter(pc.not_equal(selected["side"], "test"))
+    numbers = pc.index_in(posts["label"], pa.array(classes)).cast(pa.int64())
+    return posts.append_column("number", numbers).select(MEMORY_COLUMNS)

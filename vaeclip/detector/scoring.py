@@ -6,18 +6,22 @@ import pyarrow.compute as pc
 from vaeclip.copies.identity import row_identity
 from vaeclip.detector.api import Detector
 from vaeclip.detector.card import POSTS, SavedModel
+from vaeclip.detector.known import MATCH_COLUMNS
 from vaeclip.detector.settings import VerdictSettings
+from vaeclip.detector.verdicts import MATCHES_SUFFIX, GivenVerdicts
+from vaeclip.evidence.known import NO_LINKS, Links
 from vaeclip.manifest import ScoresPart
 from vaeclip.store.derived import PartTask, summarise_scores_part
-from vaeclip.store.parts import read_table
+from vaeclip.store.parts import read_part, read_table
+from vaeclip.store.reader import derived_name
 from vaeclip.store.resume import WrittenPart
 from vaeclip.threads import map_on_cores
 
 
 class PartScorer:
-    def __init__(self, model: SavedModel, verdict: VerdictSettings, threads: int | None) -> None:
-        self.verdict, self.threads = verdict, threads
-        self.detector = Detector.from_saved(model)
+    def __init__(self, model: SavedModel, verdict: VerdictSettings, given: GivenVerdicts, threads: int | None) -> None:
+        self.verdict, self.given, self.threads = verdict, given, threads
+        self.detector = Detector.from_saved(model, given.labelled)
         selected = read_table(model.output, POSTS, ["key", "post", "side"])
         self.selected_rows, self.selected_splits = row_identity(selected).combine_chunks(), selected["side"]
         self.selected_files = set(pc.unique(_file_of(selected["key"])).to_pylist())
@@ -28,9 +32,15 @@ class PartScorer:
     def _score(self, task: PartTask) -> WrittenPart[ScoresPart]:
         columns = ["id", "key", "split", "text_hash", "image_hashes", *self.detector.columns]
         posts = task.source.read(columns, self.detector.column_groups)
-        scores = self.detector.score(posts, self.verdict).add_column(0, "id", posts["id"])
+        scores = self.detector.score(posts, self.verdict, self._matched(task, posts)).add_column(0, "id", posts["id"])
         scores = scores.append_column("split", self._splits(posts)).append_column("key", posts["key"])
         return task.write(scores, summarise_scores_part)
+
+    def _matched(self, task: PartTask, posts: pa.Table) -> Links:
+        if not self.given.matches:
+            return NO_LINKS
+        matches = read_part(f"{self.given.matches}/{derived_name(task.name, MATCHES_SUFFIX)}", MATCH_COLUMNS)
+        return self.detector.known.links_of_matches(matches, posts["key"].combine_chunks(), self.given.class_of)
 
     def _splits(self, posts: pa.Table) -> pa.ChunkedArray:
         """The split that each post had in the model's training, which may have been drawn, or else its own."""

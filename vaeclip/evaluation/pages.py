@@ -7,6 +7,7 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import pyarrow as pa
 
 from vaeclip import storage
 from vaeclip.corpus.images import fetch, image_url
@@ -16,6 +17,7 @@ from vaeclip.store.columns import content_hash
 from vaeclip.store.reader import Store
 
 _THUMBNAIL_PIXELS = 180
+_SHOWN_COLUMNS = ["id", "text", "images", "image_hashes"]
 _NO_VALUE = "–"
 
 
@@ -43,13 +45,18 @@ def _percent(value: float | None) -> str:
 
 
 def example_posts(store: Store, rows: np.ndarray) -> list[dict[str, Any]]:
-    """The id, text and thumbnail of some rows. The corpus may have moved since it was embedded, or be out of reach."""
-    if not len(rows):
-        return []
-    posts = store.rows_at(rows, ["id", "text", "images", "image_hashes"]).to_pylist()
+    """The id, text and thumbnail of some rows."""
+    return with_thumbnails(store, store.rows_at(rows, _SHOWN_COLUMNS)) if len(rows) else []
+
+
+def with_thumbnails(store: Store, table: pa.Table, is_trusted: bool = False) -> list[dict[str, Any]]:
+    """The corpus may have moved, or be out of reach. An image `is_trusted` if the user has just named it."""
+    posts = table.select(_SHOWN_COLUMNS).to_pylist()
     first_images = [post["images"][0] if post["images"] else None for post in posts]
     hashes = {
-        image: post["image_hashes"] for post, image in zip(posts, first_images) if image and _may_show(store, image)
+        image: post["image_hashes"]
+        for post, image in zip(posts, first_images)
+        if image and (is_trusted or _may_show(store, image))
     }
     thumbnails = {}
     with contextlib.suppress(VaeclipError, OSError, KeyError, IndexError):

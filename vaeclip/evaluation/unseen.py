@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from vaeclip.copies.duplicates import duplicate_groups, near_copies
 from vaeclip.copies.identity import row_identity
 from vaeclip.detector.card import POSTS, SavedModel
+from vaeclip.detector.known import is_remembered
 from vaeclip.errors import VaeclipError
 from vaeclip.features.fingerprints import FINGERPRINT_COLUMNS, has_image, has_text, load_fingerprints
 from vaeclip.store.column_groups import ColumnGroup, PartReader
@@ -56,7 +57,7 @@ class UnseenPosts:
 
 def find_unseen(store: Store, rows: np.ndarray, model: SavedModel, rival: SavedModel | None) -> UnseenPosts:
     """Those of `rows` that the model can score, and that neither it nor its rival was trained on."""
-    posts = load_fingerprints(store, rows, ["key", "group"])
+    posts = load_fingerprints(store, rows, ["key", "group", "wording_hash"])
     is_pair, has_either = has_image(posts) & has_text(posts), has_image(posts) | has_text(posts)
     usable = is_pair if model.card.is_matcher_only else has_either
     selected = read_table(model.output, POSTS)
@@ -75,6 +76,8 @@ def find_unseen(store: Store, rows: np.ndarray, model: SavedModel, rival: SavedM
     groups = duplicate_groups(posts, posts["group"])
     copied = near_copies(posts.select(FINGERPRINT_COLUMNS).drop_columns("missing_images"), training_posts)
     copied["any"] = copied["image"] | copied["text"]
+    for each in filter(None, (model, rival)):  # a model also remembers validation posts, and missing images' names
+        copied["any"] |= is_remembered(each, posts)
     metrics = {
         "n": len(posts),
         "split": {"protocol": model.card.protocol, "posts": dict(count_values(selected["side"]))},

@@ -13,14 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from vaeclip.copies.lookup import FingerprintIndex, Fingerprints
 from vaeclip.copies.relations import KINDS, RELATION_NAMES, Relation
+from vaeclip.corpus.labels import REAL
 from vaeclip.evidence.settings import Agreement
 
-REAL = 0
-NOT_REAL = -1  # the label of a debunk, which does not say which of the other classes a post is in
 _SIDES = ("real", "not_real")
 # The weight of a real and of a not-real item, until the user's labels have shown better.
 _FIRST_WEIGHTS = {
@@ -95,29 +93,23 @@ class Weights:
 
 
 class Memory:
-    """Labelled posts, with their `id`, `label` and `LOOKUP_COLUMNS`."""
+    """Labelled posts, with their `id`, class `number` and `LOOKUP_COLUMNS`."""
 
-    def __init__(self, posts: pa.Table, classes: list[str]) -> None:
+    def __init__(self, posts: pa.Table) -> None:
         self.posts, self.ids = posts, posts["id"]
-        self.labels = pc.index_in(posts["label"], pa.array(classes)).to_numpy().astype(np.int64)
-        self.index = FingerprintIndex(posts, self.labels)
+        self.labels = posts["number"].to_numpy()
+        self.index = FingerprintIndex(Fingerprints(posts), self.labels)
 
     def links(self, posts: pa.Table, weights: Weights) -> Links:
-        post, item, relations = self._copies(posts)
+        post, item, relations = self.copies(posts)
         labels = self.labels[item]
         return Links(post, relations, labels, weights(relations, labels), self.ids.take(item).to_numpy())
 
     def agreement(self, rows: np.ndarray, prior: np.ndarray) -> dict[str, Agreement]:
         """How often the posts in `rows` have the label of their partial copies here, beyond chance (Cohen's kappa)."""
         rows = rows[:: 1 + len(rows) // _MOST_TO_MEASURE]
-        found = []
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            some = rows[start : start + _ROWS_AT_ONCE]
-            post, item, relations = self._copies(self.posts.take(some))
-            found.append((some[post], item, relations))
-        if not found:
-            return {}
-        post, item, relations = map(np.concatenate, zip(*found))
+        positions, item, relations = self.copies(self.posts.take(rows))
+        post = rows[positions]
 
         agreement = {}
         for relation in _LEARNED:
@@ -132,11 +124,16 @@ class Memory:
                     agreement[_name(relation, side)] = Agreement(gained=gained, possible=possible)
         return agreement
 
-    def _copies(self, posts: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        pairs = self.index.compare(Fingerprints(posts))
-        relations = pairs.relations
-        is_copy = relations != Relation.NONE
-        return pairs.posts[is_copy], pairs.items[is_copy], relations[is_copy]
+    def copies(self, posts: pa.Table) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each pair of a post and a remembered copy of it: the two rows, and their relation."""
+        found = []
+        for start in range(0, len(posts) or 1, _ROWS_AT_ONCE):
+            pairs = self.index.compare(Fingerprints(posts.slice(start, _ROWS_AT_ONCE)))
+            relations = pairs.relations
+            is_copy = relations != Relation.NONE
+            found.append((start + pairs.posts[is_copy], pairs.items[is_copy], relations[is_copy]))
+        post, item, relations = map(np.concatenate, zip(*found))
+        return post, item, relations
 
 
 class Verdicts(NamedTuple):

@@ -14,6 +14,7 @@ from vaeclip.manifest import ColumnGroupManifest, EncoderIdentity, StoreManifest
 from vaeclip.settings import NO_TEXT_ENCODER
 from vaeclip.store.column_groups import FOLDER, Column, ColumnGroup
 from vaeclip.store.columns import embedding_column
+from vaeclip.store.reader import Store
 from vaeclip.threads import cores
 
 if TYPE_CHECKING:
@@ -50,11 +51,19 @@ def sentence_group(
     device: str = "cpu",
     threads: int | None = None,
 ) -> ColumnGroup:
-    """The encoder reads `text`, and then the columns `also_reads`. It is loaded only when a value has to be computed."""
+    """The encoder reads `text`, and then the columns `also_reads`. It is loaded only to compute a value."""
     encode = functools.partial(_encode, checkpoint.name, checkpoint.identity(), precision, device, threads)
     columns = dict.fromkeys((MEANING, STYLE), Column(["text", *also_reads], encode))
     version = " ".join(["1", checkpoint.weights, *also_reads])
     return ColumnGroup(name=NAME, version=version, columns=columns, encoder=checkpoint.identity())
+
+
+def kept_sentence_group(store: Store, named: str | None) -> ColumnGroup | None:
+    """The group that the store keeps, if it does. `named` says where its encoder is now."""
+    if not named and read_manifest(f"{store.url}/{FOLDER}/{NAME}") is None:
+        return None  # there is no need to download an encoder
+    checkpoint = find_text_encoder(store.url, named)
+    return group if checkpoint and store.keeps(group := sentence_group(checkpoint)) else None
 
 
 def joined_texts(columns: pa.Table) -> list[str]:

@@ -1,7 +1,7 @@
 """Which encoder runs, and in what arithmetic."""
 
 import os
-from typing import Literal
+from typing import Literal, Self
 
 from vaeclip.settings import DEFAULT_ENCODER, DEFAULT_TEXT_ENCODER, Heading, Settings
 
@@ -23,6 +23,10 @@ class TextEncoderSettings(Settings):
 class EncoderSettings(TextEncoderSettings, CheckpointSettings):
     precision: Literal["auto", "int8", "bf16", "fp16", "fp32"] = "auto"
     """Arithmetic of the encoder. auto is the fastest that stays faithful to fp32 on this hardware."""
+
+    def preferring_fp32(self) -> Self:
+        """For embeddings that are to go with others in fp32. A precision that the user has named still wins."""
+        return self if "precision" in self.model_fields_set else self.model_copy(update={"precision": "fp32"})
 
 
 def default_text_encoder() -> str:

@@ -48,6 +48,13 @@ def add_standard_groups(
     return Store(store.url)
 
 
+def say_how_to_keep(store: Store, consequence: str) -> None:
+    console.say(
+        f"{store.url} lacks the text encoder's columns, {consequence}. "
+        "To add them, run its `embed` again with a text encoder. No image is encoded again."
+    )
+
+
 def _add_group(
     store: Store,
     group: ColumnGroup,

@@ -85,6 +85,8 @@ def _show_detection(metrics: dict[str, Any]) -> None:
     rows = {"model": metrics}
     if len(modalities := metrics["slices"]["modality"]) > 1:
         rows |= {f"  {name}": figures for name, figures in modalities.items()}
+    if len(by_copy := metrics["slices"]["near_copy_in_train"]) > 1:
+        rows |= {"  with a copy in train": by_copy["yes"], "  with no copy in train": by_copy["no"]}
     rows |= {f"baseline: {name}": figures for name, figures in metrics["baselines"].items()}
     if against := metrics.get("against"):
         rows |= {"other model": against["other"], "model - other": against["difference"] | {"n": metrics["n"]}}

@@ -3,25 +3,27 @@
 from functools import partial
 from typing import Any
 
-from vaeclip import storage
+from vaeclip import hashing, storage
 from vaeclip.corpus.opening import open_corpus
 from vaeclip.corpus.settings import CorpusSettings
 from vaeclip.detector.card import SavedModel
 from vaeclip.detector.settings import VerdictSettings
+from vaeclip.detector.verdicts import MATCHES_SUFFIX, GivenVerdicts
 from vaeclip.errors import VaeclipError
 from vaeclip.features.checkpoint import find_checkpoint
 from vaeclip.jobs.embed import Embedding
 from vaeclip.jobs.settings import ScoreSettings
-from vaeclip.manifest import ScoresManifest, read_manifest
+from vaeclip.jobs.verdicts import VerdictSources
+from vaeclip.manifest import ScoresManifest
 from vaeclip.runtime import console
 from vaeclip.runtime.placement import Step, place, runs_on_ray
 from vaeclip.runtime.pools import Pool, Worker, in_bundles, map_tasks
 from vaeclip.runtime.registry import copy_model, is_mlflow_uri, open_model
 from vaeclip.runtime.tracking import tracked
-from vaeclip.store.derived import DerivedParts, summarise_scores_part
+from vaeclip.store.derived import DerivedParts, refuse_other_store, summarise_scores_part
 from vaeclip.store.outputs import Output, open_output
 from vaeclip.store.parts import add_counts
-from vaeclip.store.reader import Store, derived_name
+from vaeclip.store.reader import Store, derived_name, is_meant_as_store
 from vaeclip.store.sheets import remove_unedited_sheets, save_sheet
 from vaeclip.store.writer import Writer, writing
 
@@ -31,14 +33,18 @@ _QUEUE, _CHANGES = "_review_queue.csv", "_changes.csv"
 def score(source: storage.PathLike, model: storage.PathLike, out: storage.PathLike, **settings: Any) -> dict[str, Any]:
     """Write a score for every post of a corpus or a store into `out`. Returns the counts that it prints."""
     chosen, source, out = ScoreSettings.of(settings), storage.absolute(source), storage.absolute(out)
-    posts = Store(source) if _is_meant_as_store(source) else open_corpus(source, chosen)
+    posts = Store(source) if is_meant_as_store(source) else open_corpus(source, chosen)
     saved = open_model(model, chosen)
     to_compare = _open_earlier_scores(chosen.compare, out) if chosen.compare else None
-    if saved.card.is_matcher_only and (chosen.prevalence or chosen.threshold is not None):
-        raise VaeclipError("This model was trained without labels, so --prevalence and --threshold do not apply.")
+    needs_classes = chosen.prevalence or chosen.threshold is not None or chosen.labels or chosen.known
+    if saved.card.is_matcher_only and needs_classes:
+        raise VaeclipError(
+            "This model was trained without labels, so --prevalence, --threshold, --labels and --known do not apply."
+        )
+    verdict_sources = VerdictSources.open(chosen, reads_corpus=not isinstance(posts, Store))
 
     job = {"source": source, "model": saved.id} | chosen.only(VerdictSettings)
-    inputs = [source, saved.url, to_compare.url if to_compare else None]
+    inputs = [source, saved.url, to_compare.url if to_compare else None, *verdict_sources.inputs()]
     to_score: Store | Embedding
     if isinstance(posts, Store):
         posts.check_encoder(saved.output)
@@ -46,7 +52,7 @@ def score(source: storage.PathLike, model: storage.PathLike, out: storage.PathLi
     else:
         encoder = saved.card.encoder
         checkpoint = find_checkpoint(chosen.encoder or encoder.name, encoder.weights)
-        to_score = Embedding(posts, checkpoint, _in_precision_of(saved, chosen))
+        to_score = Embedding(posts, checkpoint, chosen.preferring_fp32() if encoder.precision == "fp32" else chosen)
         job |= chosen.only(CorpusSettings) | {"precision": chosen.precision}
         inputs += to_score.inputs()
 
@@ -56,11 +62,11 @@ def score(source: storage.PathLike, model: storage.PathLike, out: storage.PathLi
             store = to_score.write_store(f"{out}/_store", inside_output=True, on_start=writer.announce)
         else:
             store = to_score
-            _refuse_other_store(writer, store, chosen.overwrite)
+            refuse_other_store(writer, store, chosen.overwrite)
         run.log_settings({"source": source, "model": model, "scores": out} | chosen.model_dump())
 
         parts_before = writer.manifest.parts if isinstance(writer.manifest, ScoresManifest) else None
-        _score_parts(store, saved, writer, chosen, is_downloaded=is_mlflow_uri(model))
+        _score_parts(store, saved, verdict_sources, writer, chosen, is_downloaded=is_mlflow_uri(model))
         scores = open_output(out, ScoresManifest)
         summary = _summarise(scores, saved)
         run.log_metrics({"score": summary})
@@ -78,14 +84,6 @@ def score(source: storage.PathLike, model: storage.PathLike, out: storage.PathLi
     return summary
 
 
-def _is_meant_as_store(source: str) -> bool:
-    """A corpus's folder may hold a report too. Any other output is a store or a mistake, which `Store` names."""
-    manifest = read_manifest(source)
-    if manifest is None:
-        return False
-    return manifest.kind not in ("audit", "evaluation") or read_manifest(f"{source}/store") is not None
-
-
 def _open_earlier_scores(folder: str, out: str) -> Output[ScoresManifest]:
     earlier = open_output(storage.absolute(folder), ScoresManifest)
     if earlier.url == out:
@@ -93,39 +91,39 @@ def _open_earlier_scores(folder: str, out: str) -> Output[ScoresManifest]:
     return earlier
 
 
-def _in_precision_of(model: SavedModel, settings: ScoreSettings) -> ScoreSettings:
-    """A model that was trained on fp32 embeddings gets those, unless the user names a precision."""
-    if model.card.encoder.precision == "fp32" and "precision" not in settings.model_fields_set:
-        return settings.model_copy(update={"precision": "fp32"})
-    return settings
+def _score_parts(
+    store: Store,
+    model: SavedModel,
+    sources: VerdictSources,
+    writer: Writer,
+    settings: ScoreSettings,
+    is_downloaded: bool,
+) -> None:
+    given, matches = sources.read(store, model.card.classes, writer.url)
+    digest = given.digest()
 
+    def verdicts_for(part: str) -> str:
+        return hashing.digest(digest, matches and matches.checksum(derived_name(part, MATCHES_SUFFIX)))
 
-def _refuse_other_store(writer: Writer, store: Store, overwrite: bool) -> None:
-    """A store that has only moved still has every part that was scored."""
-    if writer.moved and not overwrite and writer.present() - set(map(derived_name, store.parts)):
-        raise writer.other_job_error(["source"])
-
-
-def _score_parts(store: Store, model: SavedModel, writer: Writer, settings: ScoreSettings, is_downloaded: bool) -> None:
-    parts = DerivedParts(store, writer, summarise_scores_part)
+    parts = DerivedParts(store, writer, summarise_scores_part, other_input=verdicts_for)
     console.show_repairs(writer.url, parts.damaged)
     if rows := parts.rows_to_do:
         if is_downloaded and runs_on_ray(Step.SCORE, rows, settings):  # it lies on the driver's own disk
             model = copy_model(model, f"{writer.scratch}/model")
         placement = place(Step.SCORE, rows, settings, out=writer.url, inputs=[store.url, model.url])
         verdict = VerdictSettings(**settings.only(VerdictSettings))
-        pool = Pool(partial(_scorer, model, verdict, 1 if placement.on_ray else None), size=settings.workers)
+        pool = Pool(partial(_scorer, model, verdict, given, 1 if placement.on_ray else None), size=settings.workers)
         with console.progress("score", rows, "posts") as advance:
             for written in map_tasks(in_bundles(parts.tasks, placement), pool, placement=placement):
                 advance(parts.add(written))
     parts.publish(ScoresManifest)
 
 
-def _scorer(model: SavedModel, verdict: VerdictSettings, threads: int | None) -> Worker:
+def _scorer(model: SavedModel, verdict: VerdictSettings, given: GivenVerdicts, threads: int | None) -> Worker:
     """It imports torch where it runs, which spares the driver several seconds."""
     from vaeclip.detector.scoring import PartScorer
 
-    return PartScorer(model, verdict, threads)
+    return PartScorer(model, verdict, given, threads)
 
 
 def _summarise(scores: Output[ScoresManifest], model: SavedModel) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from typing import Literal
 import pydantic
 from pydantic import Field
 
-from vaeclip.copies.settings import SplitSettings
-from vaeclip.corpus.settings import LabelColumnSettings, LabelSettings
+from vaeclip.copies.settings import QuerySettings, SplitSettings
+from vaeclip.corpus.settings import KnownSettings, LabelColumnSettings, LabelSettings
 from vaeclip.detector.settings import (
     PRESETS,
     ROBUST_MATCHING,
@@ -15,6 +15,7 @@ from vaeclip.detector.settings import (
     ModelSettings,
     VerdictSettings,
 )
+from vaeclip.errors import VaeclipError
 from vaeclip.evaluation.settings import ReportSettings
 from vaeclip.features.settings import CheckpointSettings, EncoderSettings, TextEncoderSettings
 from vaeclip.papers.settings import MatcherSettings
@@ -47,6 +48,17 @@ class MatchSettings(KnownItemSettings):
     """Where the store's encoder is now, if it has moved."""
 
 
+class SearchSettings(JobSettings, TextEncoderSettings, CheckpointSettings, QuerySettings):
+    encoder: str = ""
+    """Where the store's encoder is now, if it has moved."""
+    text_encoder: str | None = None
+    """Where the store's text encoder is now, if it has moved."""
+
+    def check_query(self) -> None:
+        if bool(self.id) == bool(self.image or self.text):
+            raise VaeclipError("Say what to search for, with either --id, or --image, --text or both.")
+
+
 class TrainSettings(JobSettings, MemorySettings, ModelSettings, SplitSettings):
     presets = PRESETS
 
@@ -69,9 +81,20 @@ class EvaluateSettings(LoadSettings, ReportSettings, OutputSettings, LabelSettin
     pass
 
 
-class ScoreSettings(LoadSettings, CompareSettings, QueueSettings, VerdictSettings, EmbedSettings):
+class ScoreSettings(
+    LoadSettings,
+    CompareSettings,
+    QueueSettings,
+    VerdictSettings,
+    KnownSettings,
+    LabelColumnSettings,
+    EmbedSettings,
+    LabelSettings,
+):
     encoder: str = ""
     """Where the model's encoder is now, if it has moved."""
+    labels: str | None = None
+    """A table of ids and verdicts, or a folder of them. Those posts and their copies get the verdicts."""
 
 
 class RunSettings(QueueSettings, VerdictSettings, LabelColumnSettings, TrainSettings, EvaluateSettings, EmbedSettings):

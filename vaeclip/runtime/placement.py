@@ -63,14 +63,14 @@ def trials_need_workers(posts: int, settings: RuntimeSettings) -> bool:
     return settings.workers is not None or settings.device == "cuda" or not is_small(Step.TRIAL, posts)
 
 
-def place(step: Step, size: float, settings: RuntimeSettings, *, out: str, inputs: Sequence[str]) -> Placement:
+def place(step: Step, size: float, settings: RuntimeSettings, *, out: str | None, inputs: Sequence[str]) -> Placement:
     """Decide where a step runs. If that is on Ray, connect to it."""
     if runs_on_ray(step, size, settings):
         return place_on_ray(settings, out=out, inputs=inputs)
     return Placement(False, settings)
 
 
-def place_on_ray(settings: RuntimeSettings, *, out: str, inputs: Sequence[str]) -> Placement:
+def place_on_ray(settings: RuntimeSettings, *, out: str | None, inputs: Sequence[str]) -> Placement:
     """`out` and `inputs` are what the workers must be able to see."""
     session.connect()
     return Placement(True, settings, check_shared_paths(out, inputs) if session.on_cluster() else SharedPaths())

@@ -27,16 +27,16 @@ class SharedPaths:
         return None
 
 
-def check_shared_paths(out: str, inputs: Sequence[str]) -> SharedPaths:
+def check_shared_paths(out: str | None, inputs: Sequence[str]) -> SharedPaths:
     """Ask the nodes that are there now. The result lets each node that joins later check for itself."""
     markers = {url: url for url in inputs if storage.is_local(url)}
-    if storage.is_local(out):
+    if out and storage.is_local(out):
         # A folder of the same name on another disk would pass a test of existence. Publishing removes this file.
         markers[out] = f"{out}/{WORK}/marker-{uuid.uuid4().hex}"
         storage.write(markers[out], b"")
     shared = SharedPaths(markers)
     if markers and (refusal := _first_refusal(shared)):
-        if out in markers:
+        if out and out in markers:
             storage.remove_file(markers[out])
         raise refusal
     return shared

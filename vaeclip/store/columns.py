@@ -62,3 +62,8 @@ def text_hash(text: str | None) -> str | None:
 def count_values(column: pa.ChunkedArray) -> Counter[str]:
     """How often each value occurs, leaving out nulls."""
     return Counter({row["values"]: row["counts"] for row in pc.value_counts(column).to_pylist() if row["values"]})
+
+
+def first_values(lists: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The first value of each list, or null if it is empty."""
+    return pc.list_element(pc.list_slice(lists, 0, 1, return_fixed_size_list=True), 0)

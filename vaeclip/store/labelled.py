@@ -20,6 +20,7 @@ class Labelled:
     from_table: np.ndarray  # for each, whether `--labels` gave its label
     headers: list[str]  # of the columns that the labels came from
     notes: list[str]
+    disputed: list[tuple[int, str]]  # a row that `--labels` gives conflicting labels, once with each of them
 
     def class_numbers(self, classes: list[str]) -> np.ndarray:
         """Each label's position in `classes`."""
@@ -30,24 +31,26 @@ class Labelled:
 @dataclass(frozen=True)
 class _Given:
     labels: dict[str, str]  # by the post's id
-    conflicting: set[str]
+    conflicting: dict[str, set[str]]
     headers: list[str]
     notes: list[str]
 
 
 def find_labelled(store: Store, settings: LabelSettings) -> Labelled:
-    given = _read_labels(store, settings) if settings.labels else _Given({}, set(), [], [])
-    rows, labels, from_table = [], [], []
+    given = _read_labels(store, settings) if settings.labels else _Given({}, {}, [], [])
+    rows, labels, from_table, disputed = [], [], [], []
     matched = Counter[str]()  # the table's ids, with the number of posts that have each
     changed = []  # ids whose label in the table differs from the store's
     start = 0
     for part in store.manifest.parts:
-        if given.labels or part.labelled:
+        if given.labels or given.conflicting or part.labelled:
             posts = store.read(part.name, ["id", "label"])
             # Stores from before 0.3.0 hold words such as "unsure" as labels.
             own_labels = map(class_name, posts["label"].to_pylist())
             for row, (name, own) in enumerate(zip(posts["id"].to_pylist(), own_labels), start):
                 label = given.labels.get(name, own)
+                if name in given.conflicting:
+                    disputed += [(row, each) for each in sorted(given.conflicting[name])]
                 if label is None or name in given.conflicting:
                     continue
                 rows.append(row)
@@ -58,7 +61,7 @@ def find_labelled(store: Store, settings: LabelSettings) -> Labelled:
                 if own not in (None, label):
                     changed.append(name)
         start += part.rows
-    if settings.labels and not matched:
+    if settings.labels and not matched and not disputed:
         example = next(store.scan(["id"]))["id"][0].as_py()
         raise VaeclipError(
             f"No id in {settings.labels} is in the store. The table has ids such as {list(given.labels)[:3]}, and the "
@@ -66,7 +69,7 @@ def find_labelled(store: Store, settings: LabelSettings) -> Labelled:
         )
     findings = {
         "are unmatched: they are not in the store": [name for name in given.labels if name not in matched],
-        "have conflicting labels in the table, and are left out": sorted(given.conflicting),
+        "have conflicting labels in the table, and get none of them": sorted(given.conflicting),
         "conflict with the store's label, and take the table's": changed,
         "match several posts, and label them all": [name for name, n in matched.items() if n > 1],
     }
@@ -75,18 +78,18 @@ def find_labelled(store: Store, settings: LabelSettings) -> Labelled:
         f"Labels: {len(ids):,} ids {what} (such as {', '.join(ids[:3])})." for what, ids in findings.items() if ids
     ]
     headers = given.headers + ([] if all(from_table) else store.headers("label") or [""])
-    return Labelled(np.array(rows, dtype=np.int64), labels, np.array(from_table, dtype=bool), headers, notes)
+    return Labelled(np.array(rows, dtype=np.int64), labels, np.array(from_table, dtype=bool), headers, notes, disputed)
 
 
 def _read_labels(store: Store, settings: LabelSettings) -> _Given:
     labels: dict[str, str] = {}
-    conflicting, headers, notes = set[str](), list[str](), list[str]()
+    conflicting, headers, notes = dict[str, set[str]](), list[str](), list[str]()
     for table in read_label_tables(settings, store.headers("id")):
         ids, note = post_ids(table, store, named=settings.id_column is not None)
         headers.append(table.header)
         notes += filter(None, [note])
         for name, label in zip(ids, table.labels):
             if name and labels.setdefault(name, label) != label:
-                conflicting.add(name)
+                conflicting.setdefault(name, {labels[name]}).add(label)
     agreed = {name: label for name, label in labels.items() if name not in conflicting}
     return _Given(agreed, conflicting, headers, notes)

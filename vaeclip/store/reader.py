@@ -10,7 +10,7 @@ import pyarrow as pa
 from vaeclip import hashing, storage
 from vaeclip.corpus.columns import find_column
 from vaeclip.errors import VaeclipError
-from vaeclip.manifest import ColumnGroupManifest, ModelManifest, StoreManifest, read_manifest
+from vaeclip.manifest import ColumnGroupManifest, EncoderIdentity, ModelManifest, StoreManifest, read_manifest
 from vaeclip.store import column_groups
 from vaeclip.store.column_groups import ColumnGroup, PartReader, StoredGroupPart
 from vaeclip.store.outputs import Output, open_output
@@ -31,6 +31,15 @@ class Store:
     def status_counts(self) -> Counter[str]:
         return add_counts(part.status for part in self.manifest.parts)
 
+    def may_have(self, modality: str) -> bool:
+        """False if no post has or names an image, or a text."""
+        return any(f"no_{modality}" not in status.split(",") for status in self.status_counts())
+
+    def keeps(self, group: ColumnGroup) -> bool:
+        """Whether all of a group is stored. Readers compute what is not, each time."""
+        stored = (self.reader(part).stored_groups.get(group.name) for part in self.parts)
+        return all(each and each.identity == group.identity for each in stored)
+
     def headers(self, role: str) -> list[str]:
         """What the corpus called its column of ids or of labels. Stores from before 0.3.0 know only a named one."""
         named = self.manifest.job.get(f"{role}_column")
@@ -41,12 +50,14 @@ class Store:
         return stored_column(name, self.manifest.carried, self.url)
 
     def check_encoder(self, model: Output[ModelManifest]) -> None:
-        needed = model.manifest.encoder
+        self.check_same_encoder(model.manifest.encoder, f"The model {model.url}")
+
+    def check_same_encoder(self, needed: EncoderIdentity, subject: str) -> None:
         if needed.weights != self.encoder.weights:
             raise VaeclipError(
-                f"The model {model.url} needs the encoder {needed.name} (weights {needed.weights[:12]}), but "
+                f"{subject} needs the encoder {needed.name} (weights {needed.weights[:12]}), but "
                 f"{self.url} was embedded with {self.encoder.name} (weights {self.encoder.weights[:12]}). "
-                "Embed the corpus with the model's encoder."
+                "Embed the corpus with that encoder."
             )
 
     def read(self, part: str, columns: list[str]) -> pa.Table:
@@ -97,6 +108,14 @@ class Store:
             if isinstance(manifest, ColumnGroupManifest) and manifest.complete:
                 groups[name] = Output(f"{folder}/{name}", manifest), {part.name: part.source for part in manifest.parts}
         return groups
+
+
+def is_meant_as_store(url: str) -> bool:
+    """A corpus's folder may hold a report too. Any other output is a store or a mistake, which `Store` names."""
+    manifest = read_manifest(url)
+    if manifest is None:
+        return False
+    return manifest.kind not in ("audit", "evaluation", "search") or read_manifest(f"{url}/store") is not None
 
 
 def derived_name(part: str, suffix: str = ".parquet") -> str:

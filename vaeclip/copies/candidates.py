@@ -1,0 +1,47 @@
+"""For each post, the few known items that are worth judging: the nearest by image, by meaning and by wording."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from vaeclip.copies.items import IMAGE, Items
+from vaeclip.copies.lookup import MOST_ITEMS_A_KEY
+from vaeclip.copies.matching import Candidates, Judge
+from vaeclip.copies.multimap import Keyed, Multimap
+from vaeclip.copies.vectors import VectorIndex
+from vaeclip.copies.wording import WordingIndex
+
+_BY_IMAGE, _BY_MEANING, _BY_WORDING = 6, 12, 12
+
+
+class CandidateIndex:
+    def __init__(self, judge: Judge, rows: np.ndarray) -> None:
+        """Only these `rows` of the judge's known items can be found."""
+        known = judge.known
+        self.by_vector = {}
+        for name, vectors in known.vectors.items():
+            content = known.fingerprints.images if name == IMAGE else known.content_of_texts
+            repeats = _Repeats(content, rows[known.has_vector[name][rows]], known.labels)
+            self.by_vector[name] = VectorIndex(vectors, repeats.firsts), repeats
+        repeats = _Repeats(known.content_of_texts, rows, known.labels)
+        self.by_wording = WordingIndex(judge.wording, repeats.firsts), repeats
+
+    def find(self, posts: Items, wording: csr_array) -> list[Candidates]:
+        by_wording, repeats = self.by_wording
+        found = [repeats.expand(*by_wording.nearest(wording, _BY_WORDING))]
+        for name, (index, repeats) in self.by_vector.items():
+            rows = np.flatnonzero(posts.has_vector[name])
+            positions, items = index.nearest(posts.vectors[name][rows], _BY_IMAGE if name == IMAGE else _BY_MEANING)
+            found.append(repeats.expand(rows[positions], items))
+        return found
+
+
+class _Repeats:
+    """An image or a text is indexed once, or a viral one would fill every list of candidates."""
+
+    def __init__(self, content: np.ndarray, rows: np.ndarray, labels: np.ndarray) -> None:
+        self.content = content
+        self.firsts = np.sort(rows[np.unique(content[rows], return_index=True)[1]])
+        self.items = Multimap(Keyed(rows, content[rows]), labels, MOST_ITEMS_A_KEY)
+
+    def expand(self, posts: np.ndarray, firsts: np.ndarray) -> Candidates:
+        return self.items.find(Keyed(posts, self.content[firsts]))

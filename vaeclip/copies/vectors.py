@@ -1,0 +1,53 @@
+"""The nearest of a fixed set of unit vectors, for any number of queries."""
+
+import math
+
+import faiss
+import numpy as np
+
+EXACT_UP_TO = 20_000
+_LISTS_A_ROOT = 3  # an inverted index has this many lists for each square root of its size
+_PROBED_LISTS = 64
+_SHORTLIST = 32  # found by their 4-bit codes, and then put in order by their true cosines
+_ROWS_AT_ONCE = 8192
+_PAIRS_AT_ONCE = 256  # so that their vectors stay in the processor's cache
+
+
+class VectorIndex:
+    def __init__(self, vectors: np.ndarray, rows: np.ndarray) -> None:
+        """Only these `rows` of the float16 `vectors` can be found."""
+        self.vectors, self.rows, width = vectors, rows, vectors.shape[1]
+        self.is_exact = len(rows) <= EXACT_UP_TO
+        self.index = faiss.IndexFlatIP(width)
+        if not self.is_exact:
+            lists = int(_LISTS_A_ROOT * len(rows) ** 0.5)
+            self.index = faiss.index_factory(width, f"IVF{lists},PQ{width // math.gcd(width, 4)}x4fs")
+            self.index.nprobe = _PROBED_LISTS
+            self.index.cp.min_points_per_centroid = 1
+            self.index.train(as_float32(vectors[rows[:: max(1, len(rows) // (30 * lists))]]))
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            self.index.add(as_float32(vectors[rows[start : start + _ROWS_AT_ONCE]]))
+
+    def nearest(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Pairs of a query's position and a row, with at most `k` for each query."""
+        _, found = self.index.search(as_float32(queries), k if self.is_exact else _SHORTLIST)
+        positions = np.broadcast_to(np.arange(len(queries))[:, None], found.shape)
+        if not self.is_exact:
+            cosines = pair_cosines(queries, self.vectors, positions.ravel(), self.rows[found.ravel()])
+            best = np.argsort(np.where(found < 0, np.inf, -cosines.reshape(found.shape)), axis=1)[:, :k]
+            found, positions = np.take_along_axis(found, best, axis=1), positions[:, :k]
+        return positions[found >= 0], self.rows[found[found >= 0]]
+
+
+def pair_cosines(first: np.ndarray, second: np.ndarray, first_rows: np.ndarray, second_rows: np.ndarray) -> np.ndarray:
+    """One cosine for each pair of rows of two float16 matrices. The first should be the small one."""
+    cosines, first = np.empty(len(first_rows), np.float32), as_float32(first)
+    for start in range(0, len(cosines), _PAIRS_AT_ONCE):
+        pairs = slice(start, start + _PAIRS_AT_ONCE)
+        cosines[pairs] = np.vecdot(first[first_rows[pairs]], as_float32(second[second_rows[pairs]]))
+    return cosines
+
+
+def as_float32(vectors: np.ndarray) -> np.ndarray:
+    """Of a float16 matrix. faiss converts several times as fast as NumPy does."""
+    return faiss.ScalarQuantizer(vectors.shape[1], faiss.ScalarQuantizer.QT_fp16).decode(vectors.view(np.uint8))
