@@ -142,10 +142,11 @@ def test_times_in_several_spellings():
         "1366225057000",
         "2013-04-17T20:57:37+02:00",
     ]
-    assert set(splits.parse_times(cells, "time")) == {1366225057}
+    assert set(splits.times_to_split_by(pa.chunked_array([cells]), "time")) == {1366225057}
     assert splits.by_time(np.arange(100.0)[::-1]).tolist() == [2] * 20 + [1] * 10 + [0] * 70
     with pytest.raises(VaeclipError, match="01/02/2024"):
-        splits.parse_times(["01/02/2024"], "time")
+        splits.times_to_split_by(pa.chunked_array([["01/02/2024"]]), "time")
+    assert splits.times_to_split_by(pa.chunked_array([["7", "2020", "3"]]), "day").tolist() == [7, 2020, 3]
 
 
 def test_a_side_of_nearly_one_class_is_refused():

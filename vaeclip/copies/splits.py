@@ -2,7 +2,9 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
+from vaeclip.corpus.times import parse_times
 from vaeclip.errors import VaeclipError
 
 SPLITS = ("train", "val", "test")
@@ -63,20 +65,19 @@ def by_time(times: np.ndarray) -> np.ndarray:
     return np.searchsorted(cuts, times, side="left")
 
 
-def parse_times(cells: list[str | None], column: str) -> np.ndarray:
-    """Seconds, from ISO dates, Twitter's dates, or epoch seconds or milliseconds. Day-month order is never guessed."""
-    text = pd.Series(cells, dtype="string")
-    numbers = pd.to_numeric(text, errors="coerce").astype(float)
-    seconds = numbers.where(numbers < 1e11, numbers / 1000)
-    for time_format in ("ISO8601", "%a %b %d %H:%M:%S %z %Y"):
-        dates = pd.to_datetime(text.where(seconds.isna()), format=time_format, errors="coerce", utc=True)
-        seconds = seconds.fillna((dates - pd.Timestamp(0, tz="UTC")).dt.total_seconds())
-    if seconds.isna().any():
+def times_to_split_by(cells: pa.ChunkedArray, column: str) -> np.ndarray:
+    """Only their order matters, so any number will do, such as a year or a running id."""
+    numbers = pd.to_numeric(cells.to_pandas(), errors="coerce").to_numpy(float)
+    seconds = parse_times(cells)
+    # Either all are read as plain numbers or none is, since 20240131 is also a date.
+    if np.isnan(seconds).any() and not np.isnan(numbers).any():
+        return numbers
+    if unreadable := cells.filter(np.isnan(seconds)).to_pylist():
         raise VaeclipError(
-            f"Cannot split by time: {seconds.isna().sum():,} posts have no readable {column!r}, such as "
-            f"{cells[seconds.isna().argmax()]!r}. Write times as 2024-01-31 09:30, or as epoch seconds."
+            f"Cannot split by time: {len(unreadable):,} posts have no readable {column!r}, such as "
+            f"{unreadable[0]!r}. Write times as 2024-01-31 09:30, or as epoch seconds."
         )
-    return seconds.to_numpy()
+    return seconds
 
 
 def check_split(splits: np.ndarray, labels: np.ndarray, classes: list[str], how: str, drawn: bool) -> None:

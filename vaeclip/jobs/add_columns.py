@@ -16,6 +16,7 @@ from vaeclip.runtime.pools import Pool, Worker, encoder_pool, in_bundles, map_ta
 from vaeclip.runtime.settings import RuntimeSettings
 from vaeclip.store.column_groups import FOLDER, SUFFIX, ColumnGroup
 from vaeclip.store.derived import DerivedParts, summarise_derived_part, write_group_part
+from vaeclip.store.group_reuse import OutdatedParts
 from vaeclip.store.reader import Store
 from vaeclip.store.writer import writing
 from vaeclip.threads import map_on_cores
@@ -42,7 +43,7 @@ def add_standard_groups(
         _add_group(store, group, Step.COLUMNS, settings, partial(_plain_pool, group))
     if text_encoder:
         precision = "fp32" if store.manifest.job.get("precision") == "fp32" else "auto"
-        pool_for = partial(encoder_pool, partial(_sentence_writer, text_encoder, also_reads, precision))
+        pool_for = partial(_sentence_pool, text_encoder, also_reads, precision)
         group = sentence_group(text_encoder, also_reads)
         _add_group(store, group, Step.SENTENCES, settings, pool_for, text_encoder.shared_folders)
     return Store(store.url)
@@ -60,7 +61,7 @@ def _add_group(
     group: ColumnGroup,
     step: Step,
     settings: RuntimeSettings,
-    pool_for: Callable[[Placement], Pool],
+    pool_for: Callable[[DerivedParts, Placement], Pool],
     inputs: Sequence[str] = (),
 ) -> None:
     out = f"{store.url}/{FOLDER}/{group.name}"
@@ -72,12 +73,12 @@ def _add_group(
             is_quick = step is Step.COLUMNS
             bundles = in_bundles(parts.tasks, placement) if is_quick else [[task] for task in parts.tasks]
             with console.progress(group.name, rows, "posts", hidden=is_quick and is_small(step, rows)) as advance:
-                for written in map_tasks(bundles, pool_for(placement), placement=placement):
+                for written in map_tasks(bundles, pool_for(parts, placement), placement=placement):
                     advance(parts.add(written))
         parts.publish(ColumnGroupManifest, encoder=group.encoder)
 
 
-def _plain_pool(group: ColumnGroup, placement: Placement) -> Pool:
+def _plain_pool(group: ColumnGroup, parts: DerivedParts, placement: Placement) -> Pool:
     return Pool(partial(_group_writer, group, 1 if placement.on_ray else None), size=placement.settings.workers)
 
 
@@ -85,9 +86,21 @@ def _group_writer(group: ColumnGroup, threads: int | None) -> Worker:
     return lambda tasks: map_on_cores(partial(write_group_part, group), tasks, threads)
 
 
+def _sentence_pool(
+    checkpoint: Checkpoint, also_reads: Sequence[str], precision: str, parts: DerivedParts, placement: Placement
+) -> Pool:
+    outdated = OutdatedParts.read(parts.outdated_urls())
+    return encoder_pool(partial(_sentence_writer, checkpoint, also_reads, precision, outdated), placement)
+
+
 def _sentence_writer(
-    checkpoint: Checkpoint, also_reads: Sequence[str], precision: str, device: str, threads: int
+    checkpoint: Checkpoint,
+    also_reads: Sequence[str],
+    precision: str,
+    outdated: OutdatedParts,
+    device: str,
+    threads: int,
 ) -> Worker:
     """The encoder has threads of its own."""
     group = sentence_group(checkpoint, also_reads, precision, device, threads)
-    return lambda tasks: [write_group_part(group, task) for task in tasks]
+    return lambda tasks: [write_group_part(group, task, outdated) for task in tasks]

@@ -14,6 +14,7 @@ from vaeclip import storage
 from vaeclip.manifest import DerivedPart, MatchesPart, PartsManifest, ScoresPart
 from vaeclip.store.column_groups import ColumnGroup, PartReader
 from vaeclip.store.columns import count_values
+from vaeclip.store.group_reuse import OutdatedParts
 from vaeclip.store.parts import write_part
 from vaeclip.store.reader import Store, derived_name
 from vaeclip.store.resume import Summarise, WrittenPart, earlier_work, files_of
@@ -84,6 +85,12 @@ class DerivedParts(Generic[D]):
     def rows_to_do(self) -> int:
         return sum(task.rows for task in self.tasks)
 
+    def outdated_urls(self) -> list[str]:
+        """Of the published parts that stay as they are until this run's parts take their place."""
+        kept = {url for url in self.earlier.urls.values() if not storage.is_within(url, self.writer.draft)}
+        kept -= {task.target for task in self.tasks}
+        return [url for name, url in self.earlier.urls.items() if url in kept and name not in self.finished]
+
     def add(self, parts: list[WrittenPart[D]]) -> int:
         """Take in parts that have been written. Returns their number of rows."""
         self.writer.lock.check_cheaply()
@@ -129,7 +136,12 @@ def summarise_matches_part(name: str, table: pa.Table) -> MatchesPart:
     )
 
 
-def write_group_part(group: ColumnGroup, task: PartTask) -> WrittenPart[DerivedPart]:
-    """Compute one part of a column group. What is stored of the group may be damaged, so it is not read."""
+def write_group_part(
+    group: ColumnGroup, task: PartTask, outdated: OutdatedParts | None = None
+) -> WrittenPart[DerivedPart]:
+    """Compute one part of a column group. Its stored part may be damaged, so that is not read."""
     source = PartReader(task.source.url, task.source.checksum)
-    return task.write(source.read(list(group.columns), [group]), summarise_derived_part)
+    if outdated is None:
+        return task.write(source.read(list(group.columns), [group]), summarise_derived_part)
+    posts = source.read([name for column in group.columns.values() for name in column.needs])
+    return task.write(outdated.values_for(posts, group), summarise_derived_part)

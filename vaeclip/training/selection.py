@@ -21,7 +21,7 @@ from vaeclip.copies.splits import (
     by_time,
     check_split,
     complete_split,
-    parse_times,
+    times_to_split_by,
 )
 from vaeclip.corpus.labels import describe_classes, order_classes, refuse_small_classes
 from vaeclip.errors import VaeclipError
@@ -170,7 +170,7 @@ def _split(
     if split_by is not None:
         name, values = split_by.column_names[0], split_by.column(0)
         if settings.split == "time":
-            return _Split(by_time(parse_times(values.to_pylist(), name)), groups, f"split by time ({name})")
+            return _Split(by_time(times_to_split_by(values, name)), groups, f"split by time ({name})")
         if not present(values).any():
             raise VaeclipError(f"Cannot split by {name!r}: it is blank in every post.")
         return drawn(_groups_by_value(posts, values, groups), f"split by {name}")
