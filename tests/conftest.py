@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from world import QUICK, make_corpus, make_encoder, unpack_released_outputs
+from world import QUICK, make_corpus, make_encoder, make_text_encoder, unpack_released_outputs
 
 import vaeclip
 
@@ -46,6 +46,11 @@ def encoder(home):
 
 
 @pytest.fixture(scope="session")
+def text_encoder(home):
+    return make_text_encoder(home / "text-encoder")
+
+
+@pytest.fixture(scope="session")
 def corpus(home):
     return make_corpus(home / "corpus", 400)
 
@@ -80,6 +85,16 @@ def encoded(monkeypatch):
         lambda self, items: images.extend(item for item in items if "pixel_values" in item) or run(self, items),
     )
     return images
+
+
+@pytest.fixture
+def sentences(monkeypatch):
+    """The texts that the text encoder has been given."""
+    from vaeclip.features.sentence_encoder import SentenceEncoder
+
+    texts, run = [], SentenceEncoder.encode
+    monkeypatch.setattr(SentenceEncoder, "encode", lambda self, more: texts.extend(more) or run(self, more))
+    return texts
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ def figures(released, recipe, folder):
     """Each figure's name, with its values by epoch or by post."""
     store, settings = RECIPES[recipe]
     store, model = released / store, folder / "model"
-    vaeclip.train(store, model, workers=0, **settings)
+    vaeclip.train(store, model, workers=0, remember=False, **settings)  # memory would hide the scores of its posts
     vaeclip.score(store, model, folder / "scores")
     metrics = vaeclip.evaluate(store, model, folder / "evaluation")
     card = json.loads((model / "model.json").read_text())
@@ -38,7 +38,7 @@ def figures(released, recipe, folder):
     for stage, epochs in pd.DataFrame(card["history"]).groupby("stage"):
         for name, values in epochs.drop(columns="stage").dropna(axis=1, how="all").items():
             found[f"{stage}.{name}"] = values
-    for name, values in table(folder / "scores")[:40].select_dtypes("number").items():
+    for name, values in table(folder / "scores")[:40].select_dtypes("number").filter(regex="^(?!reason_known)").items():
         found[f"scores.{name}"] = values
     if card["classes"]:
         found["baselines.auc"] = [baseline["auc"] for baseline in metrics["baselines"].values()]

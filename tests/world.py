@@ -35,6 +35,7 @@ WORDS = [
     *(f"w{n}" for n in range(50)),
     *string.ascii_lowercase,
 ]
+CLAIM_WORDS = 500
 VAECLIP = [sys.executable, "-m", "vaeclip"]
 QUICK = {"folds": 1, "epochs": 2, "style_epochs": 1, "matcher_epochs": 1}
 CHECKPOINTS = "_vaeclip_work/*/checkpoints"  # under the output of a job that is running or was stopped
@@ -163,6 +164,42 @@ def make_encoder(folder, family="siglip", seed=0, taught=False, width=32):
         optimizer.step()
     for part in (model, tokenizer, processor):
         part.save_pretrained(folder)
+    return str(folder)
+
+
+def claim(number, language="w", extra=0):
+    """Twelve words that no other number gives. In the language "x", the tiny text encoder reads them as the same."""
+    words = random.Random(number).sample(range(CLAIM_WORDS), 12 + extra)
+    return " ".join(spelling(word, language) for word in words)
+
+
+def spelling(word, language):
+    letters = string.ascii_lowercase[:13] if language == "w" else string.ascii_lowercase[13:]
+    return "".join(random.Random(word).choices(letters, k=7))
+
+
+def make_text_encoder(folder, family="xlm-roberta", seed=0):
+    """Its random weights make it little more than a bag of words."""
+    import tokenizers
+    import torch
+    import transformers as hf
+
+    vocabulary = [*WORDS, *(spelling(word, language) for language in "wx" for word in range(CLAIM_WORDS))]
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(vocabulary)}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+    torch.manual_seed(seed)
+    model = hf.AutoModel.from_config(
+        hf.AutoConfig.for_model(family, vocab_size=len(vocabulary), pad_token_id=0, **sizes)
+    )
+    with torch.no_grad():
+        embeddings = model.get_input_embeddings().weight.mul_(10)
+        embeddings[-CLAIM_WORDS:] = embeddings[-2 * CLAIM_WORDS : -CLAIM_WORDS]
+        for name, values in model.named_parameters():
+            if name.endswith("bias"):
+                values.add_(0.01 * torch.randn_like(values))
+    model.save_pretrained(folder)
+    words.save(f"{folder}/tokenizer.json")
     return str(folder)
 
 
