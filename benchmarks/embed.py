@@ -1,4 +1,4 @@
-"""vaeclip and its peers in turn, on the same distinct real pairs.
+"""vaeclip and its peers in turn, on the same distinct real pairs. None of them runs a text encoder.
 
 python benchmarks/embed.py CORPORA --out DIR [--mediaeval]
 """
@@ -108,7 +108,17 @@ results = [
     ours := timed(
         "vaeclip",
         len(pairs),
-        [sys.executable, "-m", "vaeclip", "embed", "CORPUS", "--out", "OUT", f"--image-root={given.corpora}"],
+        [
+            sys.executable,
+            "-m",
+            "vaeclip",
+            "embed",
+            "CORPUS",
+            "--out",
+            "OUT",
+            f"--image-root={given.corpora}",
+            "--text-encoder=none",
+        ],
     ),
 ]
 print(
@@ -123,7 +133,15 @@ for each in results:
 if given.mediaeval:
     shutil.rmtree(store := given.out / "mediaeval", ignore_errors=True)
     whole = measure(
-        sys.executable, "-m", "vaeclip", "embed", given.corpora / "mediaeval", "--out", store, cwd=given.out
+        sys.executable,
+        "-m",
+        "vaeclip",
+        "embed",
+        given.corpora / "mediaeval",
+        "--out",
+        store,
+        "--text-encoder=none",
+        cwd=given.out,
     )
     at_least = (pd.read_parquet(store, columns=["status"])["status"] == "ok").sum() / stock["rate"]
     print(

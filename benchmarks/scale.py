@@ -5,31 +5,22 @@ python benchmarks/scale.py STORE MODEL --out DIR --posts 200000 2000000 --jobs s
 
 import argparse
 import csv
-import hashlib
 import json
-import os
 import shutil
 import sys
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 from measure import measure
+from synthetic import Variations
 
-import vaeclip
-from vaeclip.manifest import StorePart
-from vaeclip.storage import file_checksum
-from vaeclip.store.columns import EMBEDDINGS, embedding_column, embedding_matrix
 from vaeclip.store.parts import read_part, write_part
-from vaeclip.store.reader import Store
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from world import make_corpus, make_encoder
 
 JOBS = ("score", "top", "compare", "train", "train-all", "audit", "evaluate", "embed", "library")
-PART = 800
 LIBRARY = """
 import sys, numpy as np
 from vaeclip.training.key_library import key_pairs
@@ -51,56 +42,12 @@ parser.add_argument("--posts", type=int, nargs="+", default=[200_000, 2_000_000]
 parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
 given = parser.parse_args()
 given.out.mkdir(parents=True, exist_ok=True)
-real = Store(given.store)
-pool = pa.concat_tables(real.scan(["status", "text", "label", *EMBEDDINGS]))
-pool = pool.filter(np.array(pool["status"].to_pylist()) == "ok")
-vectors = {name: torch.from_numpy(embedding_matrix(pool[name], real.width, np.float32)) for name in EMBEDDINGS}
-texts, labels = pool["text"].to_pylist(), pool["label"].to_pylist()
-words = [word for text in texts for word in text.split()]
-noise = torch.randn(2**14, real.width, generator=torch.Generator().manual_seed(0)) * 0.35 / real.width**0.5
-
-
-def synthetic_part(start: int, n: int) -> pa.Table:
-    """Every text is distinct, has a real post's length, and is made of real words. Every image is distinct too."""
-    rng = np.random.default_rng(start)
-    like, ids = rng.integers(len(pool), size=n), [f"p{row}" for row in range(start, start + n)]
-    drawn = rng.integers(len(words), size=(n, 40)).tolist()
-    written = [" ".join(words[at] for at in some)[: len(texts[post])] for post, some in zip(like, drawn)]
-    hashes = [hashlib.md5(name.encode()).hexdigest() for name in ids]
-    columns = {"id": ids, "key": [f"synthetic:{name[1:]}" for name in ids], "text": written}
-    columns |= {
-        "status": ["ok"] * n,
-        "text_hash": hashes,
-        "image_hashes": [[each] for each in hashes],
-        "image_phashes": rng.integers(2**63, size=(n, 1)).tolist(),
-    }
-    columns |= dict.fromkeys(("label", "split", "group"), pa.nulls(n, pa.string())) | dict.fromkeys(
-        ("images", "missing_images"), pa.array([[]] * n, pa.list_(pa.string()))
-    )
-    for name, known in vectors.items():
-        varied = known[like] + noise[rng.integers(len(noise), size=(2, n))].sum(0)
-        columns[name] = embedding_column(list(torch.nn.functional.normalize(varied).half().numpy()), real.width)
-    return pa.table(columns, metadata={"precision": "int8"})
+variations = Variations(given.store)
+labels = variations.labels
 
 
 def synthetic_store(n: int) -> Path:
-    """It has no labels: `labels_table` gives them. The stores share their parts through hard links."""
-    folder, parts = given.out / f"store-{n}", []
-    if (folder / "_manifest.json").exists():
-        return folder
-    folder.mkdir(parents=True)
-    for start in range(0, n, PART):
-        rows = min(PART, n - start)
-        shared = given.out / f"parts/part-{start:010}-{rows}.parquet"
-        if not shared.exists():
-            write_part(str(shared), synthetic_part(start, rows))
-        os.link(shared, folder / shared.name)
-        parts.append(StorePart(name=shared.name, rows=rows, status={"ok": rows}, labelled=0))
-    shutil.copy(f"{real.url}/_cues.json", folder)
-    files = {name: file_checksum(str(folder / name)) for name in ("_cues.json", *(part.name for part in parts))}
-    real.manifest.model_copy(update={"parts": parts, "files": files, "carried": []}).save(str(folder))
-    vaeclip.add_columns(folder, workers=0)
-    return folder
+    return variations.store(given.out / f"store-{n}", n, given.out / "parts", variations.part)
 
 
 def labels_table(n: int, count: int) -> Path:
@@ -120,7 +67,7 @@ def toy_corpus(n: int) -> list:
         csv.writer(file).writerows(
             [["text", "image"], *([f"red over blue {row}", f"images/{row % 200}.png"] for row in range(n))]
         )
-    return [folder / f"{n}.csv", "--encoder", make_encoder(given.out / "encoder")]
+    return [folder / f"{n}.csv", "--encoder", make_encoder(given.out / "encoder"), "--text-encoder=none"]
 
 
 def earlier_scores(n: int) -> Path:

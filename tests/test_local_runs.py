@@ -25,7 +25,9 @@ exec strace -f -qq --seccomp-bpf -e trace=bind,listen,connect,sendto -e signal=n
 """
 
 
-def test_a_local_run_is_quiet_listens_on_loopback_and_contacts_nobody(tmp_path, corpus, encoder, store, model):
+def test_a_local_run_is_quiet_listens_on_loopback_and_contacts_nobody(
+    tmp_path, corpus, encoder, text_encoder, store, model
+):
     able = (
         all(map(shutil.which, ("unshare", "strace", "ip")))
         and subprocess.run(["unshare", "-rn", "true"]).returncode == 0
@@ -43,6 +45,7 @@ def test_a_local_run_is_quiet_listens_on_loopback_and_contacts_nobody(tmp_path, 
         "out",
         "--encoder",
         encoder,
+        f"--text-encoder={text_encoder}",
         "--workers=2",
         "--folds=3",
         "--shard-size=128",
@@ -58,6 +61,7 @@ def test_a_local_run_is_quiet_listens_on_loopback_and_contacts_nobody(tmp_path, 
     assert done.returncode == 0, done.stderr
     assert len(done.stdout.splitlines()) < 22 and [line.split()[0] for line in done.stderr.splitlines()] == [
         "embed",
+        "sentences",
         "train",
         "score",
     ]
