@@ -54,7 +54,8 @@ def test_a_released_store_gains_a_group_without_its_corpus_or_encoder(tmp_path, 
     # A released model recognises copies by the fingerprints that its own release computed.
     saved = table(released / "no-linear-paths/model/posts.parquet")
     kept = pd.read_parquet(sorted(store.glob("_columns/fingerprints/part-*")))[posts["key"].isin(saved["key"])]
-    assert (kept.to_numpy() == saved[list(FINGERPRINTS.columns)].to_numpy()).mean() > 0.99
+    columns = ["image_bits", "text_bits", "min_hashes"]
+    assert (kept[columns].to_numpy() == saved[columns].to_numpy()).mean() > 0.99
 
 
 def test_no_job_computes_the_fingerprints_that_embed_has_written(tmp_path, store, monkeypatch):

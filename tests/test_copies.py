@@ -66,7 +66,6 @@ def test_resized_recompressed_and_cropped_photos_share_a_group():
         cropped = photo.crop((20, 15, photo.width - 20, photo.height - 15))
         images += [jpeg(photo), jpeg(photo.reduce(2)), jpeg(photo, 25), jpeg(cropped)]
     (posts,) = InMemoryEncoder(DEFAULT_ENCODER, None, "auto")(as_posts(None, images))
-    posts = posts.append_column("missing_images", pa.array([[]] * 16, pa.list_(pa.string())))
     assert (
         partition(duplicate_groups(with_group_columns(posts, [FINGERPRINTS]))) == np.arange(16).reshape(4, 4).tolist()
     )

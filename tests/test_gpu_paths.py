@@ -11,9 +11,9 @@ QUICK = {"folds": 1, "epochs": 2, "style_epochs": 1, "matcher_epochs": 1, "worke
 PRESETS = ("default", "vae-clip", "robust-matching")
 PROGRAM = f"""
 import sys, vaeclip, pretend_gpu
-corpus, store, pairs, encoder = sys.argv[1:]
+corpus, store, pairs, encoder, text_encoder = sys.argv[1:]
 jobs = [
-    lambda: vaeclip.embed(corpus, "store", encoder=encoder, workers=0),
+    lambda: vaeclip.embed(corpus, "store", encoder=encoder, text_encoder=text_encoder, workers=0),
     *(lambda name=name: vaeclip.train(store, name, preset=name, **{QUICK}) for name in {PRESETS}),
     *(
         lambda n=n: vaeclip.finetune(pairs, f"layers-{{n}}", encoder=encoder, layers=n, matcher_epochs=1, workers=0)
@@ -27,9 +27,10 @@ for job in jobs:
 """
 
 
-def test_the_gpu_paths_agree_with_the_cpu_on_a_pretended_device(tmp_path, corpus, store, encoder):
+def test_the_gpu_paths_agree_with_the_cpu_on_a_pretended_device(tmp_path, corpus, store, encoder, text_encoder):
     pairs = make_pairs(tmp_path / "pairs", 60)
-    subprocess.run([sys.executable, "-c", PROGRAM, corpus, store, pairs, encoder], cwd=tmp_path, check=True)
+    arguments = [corpus, store, pairs, encoder, text_encoder]
+    subprocess.run([sys.executable, "-c", PROGRAM, *arguments], cwd=tmp_path, check=True)
     for column in ("image_embedding", "text_embedding"):
         ours, wanted = (np.stack(table(folder)[column]).astype(float) for folder in (tmp_path / "store", store))
         assert (ours * wanted).sum(1).min() > 0.99

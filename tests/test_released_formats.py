@@ -15,7 +15,7 @@ def assert_same_scores(new, old):
     """Those models remember nothing, so the columns about known items are blank."""
     new, old = table(new), table(old)
     pd.testing.assert_frame_equal(new[old.columns], old, atol=1e-4)
-    assert new["known_id"].isna().all()
+    assert new.filter(["known_id", "known_kind"]).isna().all(axis=None)
 
 
 def test_outputs_of_format_one_open_whole(tmp_path):

@@ -18,6 +18,7 @@ from vaeclip.store.columns import binary_matrix, present
 # Two images are nearly the same if both their perceptual hashes and their embeddings are this close.
 _PHASH_RADIUS = 4  # bits
 _IMAGE_RADIUS = 0.12 * SIGN_BITS  # a cosine of about .93
+_SAME_PIXELS_RADIUS = 0.02 * SIGN_BITS  # a cosine of .998: the picture has only been saved again, or decoded
 _TEXT_OVERLAP = 0.7
 MOST_ITEMS_A_KEY = 5  # of each label
 # Near-copies are likely to agree on a whole band of their fingerprints, and so each band is a key.
@@ -114,18 +115,19 @@ class FingerprintIndex:
         shares_file = np.isin(numbers, self.numbers(*self.by_file.find(posts.files)))
         shares_name = np.isin(numbers, self.numbers(*self.by_name.find(posts.names)))
         has_same_images = (posts.images[post] == items.images[item]) & ~posts.has_unknown_image[post]
+        image_distance = np.bitwise_count(posts.image_bits[post] ^ items.image_bits[item]).sum(1)
         looks_the_same = (
             posts.has_image[post]
             & (posts.image_counts[post] == items.image_counts[item])
             & (np.bitwise_count(posts.first_phash[post] ^ items.first_phash[item]) <= _PHASH_RADIUS)
-            & (np.bitwise_count(posts.image_bits[post] ^ items.image_bits[item]).sum(1) <= _IMAGE_RADIUS)
+            & (image_distance <= _IMAGE_RADIUS)
         )
         has_same_text = (posts.text[post] == items.text[item]) & (posts.text[post] != 0)
         # Equal names and equal texts together are no accident, however plain the names are.
         has_same_images |= (posts.images[post] == items.images[item]) & has_same_text
         image = _first_that_holds(
             BOTH_LACK=(posts.images[post] == 0) & (items.images[item] == 0),
-            SAME=has_same_images,
+            SAME=has_same_images | (looks_the_same & (image_distance <= _SAME_PIXELS_RADIUS)),
             NEARLY=looks_the_same,
             PARTLY=shares_file | shares_name,
         )

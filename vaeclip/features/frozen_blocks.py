@@ -30,7 +30,7 @@ class FrozenBlocks(Backbone):
         super().__init__(checkpoint, precision, device, threads)
 
     def _load(self) -> Any:
-        model = load_model(self.checkpoint)
+        model = super()._load()
         model.vision_model.use_head = False
         for tower in towers_of(model).values():
             del blocks_of(tower)[-self.layers :]
