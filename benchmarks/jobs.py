@@ -36,6 +36,7 @@ def accuracy(model: str) -> str:
     return f"accuracy {metrics['accuracy']:.3f}, AUC {metrics['auc']:.3f}"
 
 
+os.environ["VAECLIP_TEXT_ENCODER"] = "none"  # text_encoder.py times it
 vaeclip.embed(given.out / "100.csv", given.out / "warm", image_root=images)  # compiles the encoder, which happens once
 print(f"| | 100 posts | {given.store.name} |\n| --- | --- | --- |")
 print(f"| embed | {timed('embed', '100.csv', '--out', 'small', '--image-root', images)} | |")

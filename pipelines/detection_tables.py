@@ -46,7 +46,7 @@ def evaluated(store: Path, name: str, **settings: object) -> dict:
     folder = given.out / store.name / "".join(filter(str.isalnum, name))
     if not (folder / "metrics.json").exists():
         with quietly:
-            vaeclip.train(store, folder / "model", workers=given.workers, **settings)
+            vaeclip.train(store, folder / "model", workers=given.workers, remember=False, **settings)
             vaeclip.evaluate(store, folder / "model", folder)
     return json.loads((folder / "metrics.json").read_text()) | {"folder": folder}
 
