@@ -22,6 +22,7 @@ from servers import BIN, answers, free_port, kill_tree, serving, wait_for
 from world import CHECKPOINTS, VAECLIP, assert_same_rows, cli, table
 
 import vaeclip
+from vaeclip.detector.settings import VerdictSettings
 from vaeclip.runtime.session import connect
 from vaeclip.store.reader import Store
 
@@ -230,7 +231,9 @@ def test_two_worker_training_survives_a_lost_node_and_uses_its_replacement(site,
         site.add_node(1)
     assert job.returncode == 0
     posts = next(Store(store).scan(["text", "status", "image_embedding", "text_embedding"]))
-    ours, wanted = (vaeclip.Detector.load(path).score(posts)["p_fake"] for path in (tmp_path / "model", model))
+    # Remembered labels would hide a difference between the two models.
+    detectors = map(vaeclip.Detector.load, (tmp_path / "model", model))
+    ours, wanted = (each.model.score(each.batch(posts), VerdictSettings())["p_fake"] for each in detectors)
     np.testing.assert_allclose(ours, wanted, atol=0.02)
 
 
@@ -245,9 +248,9 @@ def test_cluster_yaml_is_valid_and_opens_no_ray_port():
 ON_PRETENDED_GPUS = """
 import sys, ray, vaeclip
 from vaeclip.jobs import embed
-def on_cpu(name, weights, precision, device, threads, build=embed._encoder):
+def on_cpu(name, weights, precision, embeds_texts, device, threads, build=embed._encoder):
     assert device == "cuda" and len(ray.get_gpu_ids()) == 1
-    encode = build(name, weights, precision, "cpu", threads)
+    encode = build(name, weights, precision, embeds_texts, "cpu", threads)
     def encode_decoded(shard):
         if not hasattr(shard, "decoded"):
             raise vaeclip.VaeclipError("The shard was not decoded by another pool.")
