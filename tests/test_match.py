@@ -263,6 +263,22 @@ def test_a_multimap_finds_the_first_few_rows_of_each_label(items, wanted):
     ]
 
 
+@pytest.mark.parametrize("exact_up_to", [0, 1000])
+def test_a_fact_check_of_the_same_day_beats_many_that_are_a_little_nearer(
+    tmp_path, encoder, text_encoder, monkeypatch, exact_up_to
+):
+    monkeypatch.setattr(vectors, "EXACT_UP_TO", exact_up_to)
+    words = [word for n in range(10, 60) for word in claim(n).split()]
+    older = [{"id": f"old{n}", "claim": f"{claim(0)} {words[n]}", "date": "2011-01-01"} for n in range(60)]
+    fresh = {"id": "fresh", "claim": f"{claim(0)} {words[-1]} {words[-2]}", "date": "2020-03-04"}
+    pd.DataFrame([*older, fresh]).to_csv(tmp_path / "known.csv", index=False)
+    reworded = " ".join(claim(0).split()[::-1])
+    pd.DataFrame([{"text": reworded, "time": "2020-03-04"}]).to_csv(tmp_path / "posts.csv", index=False)
+    vaeclip.embed(tmp_path / "posts.csv", tmp_path / "store", encoder=encoder, text_encoder=text_encoder)
+    vaeclip.match(tmp_path / "store", tmp_path / "known.csv", tmp_path / "matches")
+    assert table(tmp_path / "matches")["known_id"][0] == "fresh"
+
+
 def test_times_are_read_as_people_write_them_and_never_guessed():
     same = ["2020-03-04", "4 March 2020", "March 4, 2020", "1583280000", "1583280000000", "2020-03-04T01:00+01:00"]
     assert set(parse_times(pa.chunked_array([same]))) == {1583280000}

@@ -3,11 +3,12 @@
 import numpy as np
 from scipy.sparse import csr_array
 
+from vaeclip.copies.claims import date_bonus
 from vaeclip.copies.items import IMAGE, Items
 from vaeclip.copies.lookup import MOST_ITEMS_A_KEY
 from vaeclip.copies.matching import Candidates, Judge
 from vaeclip.copies.multimap import Keyed, Multimap
-from vaeclip.copies.vectors import VectorIndex
+from vaeclip.copies.vectors import Bonus, VectorIndex
 from vaeclip.copies.wording import WordingIndex
 
 _BY_IMAGE, _BY_MEANING, _BY_WORDING = 6, 12, 12
@@ -16,7 +17,7 @@ _BY_IMAGE, _BY_MEANING, _BY_WORDING = 6, 12, 12
 class CandidateIndex:
     def __init__(self, judge: Judge, rows: np.ndarray) -> None:
         """Only these `rows` of the judge's known items can be found."""
-        known = judge.known
+        self.judge, known = judge, judge.known
         self.by_vector = {}
         for name, vectors in known.vectors.items():
             content = known.fingerprints.images if name == IMAGE else known.content_of_texts
@@ -27,12 +28,19 @@ class CandidateIndex:
 
     def find(self, posts: Items, wording: csr_array) -> list[Candidates]:
         by_wording, repeats = self.by_wording
-        found = [repeats.expand(*by_wording.nearest(wording, _BY_WORDING))]
+        found = [repeats.expand(*by_wording.nearest(wording, _BY_WORDING, self._by_date(posts, slice(None))))]
         for name, (index, repeats) in self.by_vector.items():
             rows = np.flatnonzero(posts.has_vector[name])
-            positions, items = index.nearest(posts.vectors[name][rows], _BY_IMAGE if name == IMAGE else _BY_MEANING)
+            most, bonus = (_BY_IMAGE, None) if name == IMAGE else (_BY_MEANING, self._by_date(posts, rows))
+            positions, items = index.nearest(posts.vectors[name][rows], most, bonus)
             found.append(repeats.expand(rows[positions], items))
         return found
+
+    def _by_date(self, posts: Items, rows: np.ndarray | slice) -> Bonus | None:
+        """A claim's score gains by its date. Unless candidates do too, those that would gain most are never judged."""
+        if not self.judge.has_times or np.isnan(times := posts.times[rows]).all():
+            return None
+        return lambda positions, items: date_bonus(np.abs(times[positions] - self.judge.known.times[items]))
 
 
 class _Repeats:

@@ -20,6 +20,10 @@ _CONFIRMED_BY_MEANING = 0.85  # a translation shares no wording
 _SUGGESTED_BY_MEANING, _SUGGESTED_BY_WORDING = 0.4, 0.1
 
 
+def date_bonus(seconds_apart: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(_SAME_DAY_BONUS / (1 + seconds_apart / _HALF_BONUS_SECONDS), nan=_UNDATED_BONUS)
+
+
 class Claims(NamedTuple):
     """Each array has one entry a pair of a post and a known item."""
 
@@ -29,8 +33,7 @@ class Claims(NamedTuple):
 
     @property
     def scores(self) -> np.ndarray:
-        bonus = _SAME_DAY_BONUS / (1 + self.seconds_apart / _HALF_BONUS_SECONDS)
-        return self._text_scores + np.nan_to_num(bonus, nan=_UNDATED_BONUS)
+        return self._text_scores + date_bonus(self.seconds_apart)
 
     @property
     def are_confirmed(self) -> np.ndarray:

@@ -1,14 +1,19 @@
 """The nearest of a fixed set of unit vectors, for any number of queries."""
 
 import math
+from collections.abc import Callable
 
 import faiss
 import numpy as np
+
+# Queries' positions and rows of an index -> what each such pair gains over its cosine.
+Bonus = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 EXACT_UP_TO = 20_000
 _LISTS_A_ROOT = 3  # an inverted index has this many lists for each square root of its size
 _PROBED_LISTS = 64
 _SHORTLIST = 32  # found by their 4-bit codes, and then put in order by their true cosines
+_REACHED_BY_A_BONUS = 256  # only this many of the nearest can be lifted by one
 _ROWS_AT_ONCE = 8192
 _PAIRS_AT_ONCE = 256  # so that their vectors stay in the processor's cache
 
@@ -18,7 +23,7 @@ class VectorIndex:
         """Only these `rows` of the float16 `vectors` can be found."""
         self.vectors, self.rows, width = vectors, rows, vectors.shape[1]
         self.is_exact = len(rows) <= EXACT_UP_TO
-        self.index = faiss.IndexFlatIP(width)
+        self.index = faiss.IndexFlatL2(width)
         if not self.is_exact:
             lists = int(_LISTS_A_ROOT * len(rows) ** 0.5)
             self.index = faiss.index_factory(width, f"IVF{lists},PQ{width // math.gcd(width, 4)}x4fs")
@@ -28,15 +33,24 @@ class VectorIndex:
         for start in range(0, len(rows), _ROWS_AT_ONCE):
             self.index.add(as_float32(vectors[rows[start : start + _ROWS_AT_ONCE]]))
 
-    def nearest(self, queries: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    def nearest(self, queries: np.ndarray, k: int, bonus: Bonus | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of a query's position and a row, with at most `k` for each query."""
-        _, found = self.index.search(as_float32(queries), k if self.is_exact else _SHORTLIST)
-        positions = np.broadcast_to(np.arange(len(queries))[:, None], found.shape)
+        if not len(self.rows):
+            return self.rows, self.rows
+        shortlist = k if self.is_exact else _SHORTLIST
+        distances, found = self.index.search(as_float32(queries), _REACHED_BY_A_BONUS if bonus else shortlist)
+        positions = np.arange(len(queries))[:, None]
+
+        def best(cosines: np.ndarray, found: np.ndarray, most: int) -> np.ndarray:
+            scores = cosines + bonus(positions, self.rows[found]) if bonus else cosines
+            order = np.argsort(np.where(found < 0, np.inf, -scores), axis=1)  # faiss fills up with -1
+            return np.take_along_axis(found, order[:, :most], axis=1)
+
+        found = best(1 - distances / 2, found, shortlist)
         if not self.is_exact:
-            cosines = pair_cosines(queries, self.vectors, positions.ravel(), self.rows[found.ravel()])
-            best = np.argsort(np.where(found < 0, np.inf, -cosines.reshape(found.shape)), axis=1)[:, :k]
-            found, positions = np.take_along_axis(found, best, axis=1), positions[:, :k]
-        return positions[found >= 0], self.rows[found[found >= 0]]
+            cosines = pair_cosines(queries, self.vectors, positions.repeat(shortlist), self.rows[found.ravel()])
+            found = best(cosines.reshape(found.shape), found, k)
+        return np.nonzero(found >= 0)[0], self.rows[found[found >= 0]]
 
 
 def pair_cosines(first: np.ndarray, second: np.ndarray, first_rows: np.ndarray, second_rows: np.ndarray) -> np.ndarray:

@@ -7,11 +7,13 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from vaeclip.copies.multimap import ranks_in_runs
+from vaeclip.copies.vectors import Bonus
 from vaeclip.features.ngrams import count_ngrams
 
 _BITS = 20
 _UNSEEN_TEXTS = 100  # are added to the count of texts, so that a handful cannot make their own n-grams look common
 _POSTINGS_A_POST = 1500
+_RARE_WORDING_WEIGHT = 6  # against a bonus. It is high, since the rarest n-grams give only a part of the cosine.
 _INSIDE_A_HASHTAG = re.compile(r"(?<=[a-z])(?=[A-Z0-9])")
 _NOT_A_WORD = re.compile(r"[\W_]+")
 _IDEOGRAPH = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
@@ -50,11 +52,14 @@ class WordingIndex:
         self.postings = wording[rows].T.tocsr()
         self.lengths = np.diff(self.postings.indptr)
 
-    def nearest(self, queries: csr_array, k: int) -> tuple[np.ndarray, np.ndarray]:
+    def nearest(self, queries: csr_array, k: int, bonus: Bonus | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of a query's position and a row, with at most `k` for each query."""
         found = self._rarest(queries) @ self.postings
         positions = _row_of_each_entry(found)
-        best_first = np.argsort(positions - found.data.astype(np.float64) / 2)  # a cosine is at most 1
+        scores = found.data.astype(np.float64)
+        if bonus:
+            scores += bonus(positions, self.rows[found.indices]) / _RARE_WORDING_WEIGHT
+        best_first = np.argsort(positions - scores / 2)  # a score is under 2, so each query's stay together
         best = best_first[ranks_in_runs(positions) < k]
         return positions[best], self.rows[found.indices[best]]
 
