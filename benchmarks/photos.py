@@ -29,11 +29,15 @@ parser.add_argument("--out", type=Path, required=True)
 parser.add_argument("--known", type=int, default=500)
 parser.add_argument("--others", type=int, default=1000, help="photos that are not among the known ones")
 parser.add_argument("--each", type=int, default=40, help="pictures for each edit and each kind of look-alike")
+parser.add_argument("--skip", type=int, default=0, help="photos to leave out after the shuffle; a run takes 1,900")
 given = parser.parse_args()
 rng = random.Random(1)
-files = [path for folder in given.folders for path in sorted(folder.rglob("*.jpg"))[TUNED_ON:]]
-photos = list(dict.fromkeys(path.read_bytes() for path in files))
+source_of = {
+    path.read_bytes(): folder.name for folder in given.folders for path in sorted(folder.rglob("*.jpg"))[TUNED_ON:]
+}
+photos = list(source_of)
 rng.shuffle(photos)
+photos = photos[: len(photos) - given.skip]
 known, posts = [], []
 
 
@@ -56,7 +60,7 @@ for name, edit in EDITS.items():
     for path in rng.sample(paths, given.each):
         add(posts, jpeg(edit(Image.open(path).convert("RGB"), rng)), kind=name, original=path.stem)
 for _ in range(given.others):
-    add(posts, photos.pop(), kind="other photos")
+    add(posts, photo := photos.pop(), kind=f"other photos of {source_of[photo]}")
 for name, make in LOOK_ALIKES.items():
     for _ in range(given.each):
         first, second = make([Image.open(io.BytesIO(photos.pop())).convert("RGB") for _ in range(2)], rng)

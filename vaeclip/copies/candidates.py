@@ -1,12 +1,11 @@
 """For each post, the few known items that are worth judging: the nearest by image, by meaning and by wording."""
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from vaeclip.copies.claims import date_bonus
 from vaeclip.copies.items import IMAGE, Items
 from vaeclip.copies.lookup import MOST_ITEMS_A_KEY
-from vaeclip.copies.matching import Candidates, Judge
+from vaeclip.copies.matching import Candidates, Judge, Prepared
 from vaeclip.copies.multimap import Keyed, Multimap
 from vaeclip.copies.vectors import Bonus, VectorIndex
 from vaeclip.copies.wording import WordingIndex
@@ -19,20 +18,21 @@ class CandidateIndex:
         """Only these `rows` of the judge's known items can be found."""
         self.judge, known = judge, judge.known
         self.by_vector = {}
-        for name, vectors in known.vectors.items():
+        for name, vectors in judge.prepared.vectors.items():
             content = known.fingerprints.images if name == IMAGE else known.content_of_texts
             repeats = _Repeats(content, rows[known.has_vector[name][rows]], known.labels)
             self.by_vector[name] = VectorIndex(vectors, repeats.firsts), repeats
         repeats = _Repeats(known.content_of_texts, rows, known.labels)
-        self.by_wording = WordingIndex(judge.wording, repeats.firsts), repeats
+        self.by_wording = WordingIndex(judge.prepared.wording, repeats.firsts), repeats
 
-    def find(self, posts: Items, wording: csr_array) -> list[Candidates]:
+    def find(self, prepared: Prepared) -> list[Candidates]:
+        posts, wording, vectors = prepared
         by_wording, repeats = self.by_wording
         found = [repeats.expand(*by_wording.nearest(wording, _BY_WORDING, self._by_date(posts, slice(None))))]
         for name, (index, repeats) in self.by_vector.items():
             rows = np.flatnonzero(posts.has_vector[name])
             most, bonus = (_BY_IMAGE, None) if name == IMAGE else (_BY_MEANING, self._by_date(posts, rows))
-            positions, items = index.nearest(posts.vectors[name][rows], most, bonus)
+            positions, items = index.nearest(vectors[name][rows], most, bonus)
             found.append(repeats.expand(rows[positions], items))
         return found
 

@@ -69,9 +69,9 @@ class PartMatcher:
     def _match(self, threads: int, task: MatchTask) -> WrittenPart[MatchesPart]:
         posts = self.layout.read([task.part.source])
         earlier = self._earlier(task.earlier, posts) if task.earlier else None
-        index, wording = self._index(only_new=earlier is not None), self.judge.wording_of(posts)
+        index, prepared = self._index(only_new=earlier is not None), self.judge.prepare(posts)
         faiss.omp_set_num_threads(threads)
-        matches = self.judge(posts, wording, index.find(posts, wording), threads, earlier)
+        matches = self.judge(prepared, index.find(prepared), threads, earlier)
         table = _as_table(matches.best_of_each_post(MOST_MATCHES, self.known.labels), posts, self.known)
         unchecked = len(np.unique(matches.posts[matches.unreadable]))
         return task.part.write(table, summarise_matches_part, unchecked=str(unchecked))

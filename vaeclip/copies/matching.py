@@ -13,6 +13,7 @@ from vaeclip.copies.multimap import ranks_in_runs
 from vaeclip.copies.photo_checks import Check, PhotoChecker
 from vaeclip.copies.relations import Likeness, Relation
 from vaeclip.copies.vectors import pair_cosines
+from vaeclip.copies.whitening import Whitening
 from vaeclip.copies.wording import Rarity, wording_cosines
 from vaeclip.features.sentences import MEANING
 
@@ -54,29 +55,44 @@ class Earlier(NamedTuple):
     is_new: np.ndarray  # for each known item
 
 
+class Prepared(NamedTuple):
+    """Posts or known items, with their wording and their images weighed by what is rare among the known items."""
+
+    items: Items
+    wording: csr_array
+    vectors: dict[str, np.ndarray]  # those of the images are whitened
+
+
 class Judge:
     def __init__(self, known: Items, patience: int, typical_wording: csr_array | None = None) -> None:
         """N-grams count for more the rarer they are in `typical_wording`, which is by default the known items' own."""
         self.known = known
         counts = known.count_wording()
         self.rarity = Rarity(counts if typical_wording is None else typical_wording)
-        self.wording = self.rarity.unit_rows(counts)
+        self.whitening = None
+        if IMAGE in known.vectors:
+            distinct = np.unique(known.fingerprints.images, return_index=True)[1]
+            self.whitening = Whitening(known.vectors[IMAGE], distinct[known.has_vector[IMAGE][distinct]])
+        self.prepared = self.prepare(known, counts)
         self.fingerprints = FingerprintIndex(known.fingerprints, known.labels)
         self.check_photos = PhotoChecker(known, patience)
         self.has_times = not np.isnan(known.times).all()
 
-    def wording_of(self, posts: Items) -> csr_array:
-        return self.rarity.unit_rows(posts.count_wording())
+    def prepare(self, items: Items, counts: csr_array | None = None) -> Prepared:
+        """`counts` spares counting their n-grams again."""
+        whitened = {IMAGE: self.whitening(items.vectors[IMAGE])} if self.whitening else {}
+        wording = self.rarity.unit_rows(items.count_wording() if counts is None else counts)
+        return Prepared(items, wording, items.vectors | whitened)
 
     def __call__(
         self,
-        posts: Items,
-        wording: csr_array,
+        prepared: Prepared,
         candidates: Sequence[Candidates],
         threads: int,
         earlier: Earlier | None = None,
     ) -> Matches:
         """Judge the candidates, and all pairs whose fingerprints are alike."""
+        posts = prepared.items
         pairs = self.fingerprints.compare(posts.fingerprints, [*candidates, *([earlier.pairs] if earlier else [])])
         checks = np.zeros(len(pairs.posts), np.int8)
         if earlier:
@@ -89,17 +105,25 @@ class Judge:
         has_pixels = posts.fingerprints.has_image[pairs.posts] & self.known.fingerprints.has_image[pairs.items]
         rests_on_pixels = has_pixels & ~pairs.shares_file
         to_check = np.flatnonzero(rests_on_pixels & (cosines >= _CHECKED_COSINE) & (checks == Check.NOT_MADE))
-        to_check = to_check[np.lexsort((-cosines[to_check], pairs.posts[to_check]))]
+        to_check = self._likeliest_copies_first(to_check, prepared, pairs)
         checks[to_check] = self.check_photos(posts, pairs.posts[to_check], pairs.items[to_check], threads)
         by_pixels = np.where(checks == Check.COPY, np.maximum(pairs.image, Likeness.PARTLY), Likeness.NONE)
         pairs = pairs._replace(image=np.where(rests_on_pixels, by_pixels, pairs.image))
-        return _weigh(pairs, cosines, self._claims(posts, wording, pairs), checks == Check.UNREADABLE)
+        return _weigh(pairs, cosines, self._claims(posts, prepared.wording, pairs), checks == Check.UNREADABLE)
+
+    def _likeliest_copies_first(self, positions: np.ndarray, prepared: Prepared, pairs: Pairs) -> np.ndarray:
+        """Some positions among the `pairs`, still post by post."""
+        if not len(positions):
+            return positions
+        posts, items = pairs.posts[positions], pairs.items[positions]
+        cosines = pair_cosines(prepared.vectors[IMAGE], self.prepared.vectors[IMAGE], posts, items)
+        return positions[np.lexsort((-cosines, posts))]
 
     def _claims(self, posts: Items, wording: csr_array, pairs: Pairs) -> Claims:
         times = posts.times if self.has_times else np.full(len(posts), np.nan)
         return Claims(
             meaning=self._cosines(MEANING, posts, pairs),
-            wording=wording_cosines(wording, self.wording, pairs.posts, pairs.items),
+            wording=wording_cosines(wording, self.prepared.wording, pairs.posts, pairs.items),
             seconds_apart=np.abs(times[pairs.posts] - self.known.times[pairs.items]),
         )
 

@@ -28,10 +28,10 @@ _DETAIL = 5.0  # standard deviation of grey levels, under which a window is plai
 _FEWEST_DETAILED = 100  # pixels
 _SAME_DETAIL = 0.6  # correlation
 _LEAST_AGREEMENT, _CLEAR_AGREEMENT = 0.5, 0.95
-# Writing is many upright strokes of strong contrast. Two texts in one style have the same darkest and lightest grey
-# levels, and yet do not correlate.
-_STROKE_PIXELS, _SHORT_WORD = 2, (15, 5)
-_INK_CONTRAST, _STROKE_DENSITY, _SAME_PAPER, _SAME_INK = 80, 25, 6, 40  # grey levels
+# Writing is many upright strokes of strong contrast. Two texts in one style have the same darkest, lightest and mean
+# grey levels, and yet do not correlate.
+_STROKE_PIXELS, _SHORT_WORD, _LONG_WORD = 2, (15, 5), (31, 9)
+_INK_CONTRAST, _STROKE_DENSITY, _SAME_PAPER, _SAME_INK, _SAME_SHADE = 80, 25, 6, 40, 25  # grey levels
 _OTHER_WRITING = 0.5  # correlation
 _MOST_OTHER_WRITING = 0.002  # share of the common part
 
@@ -107,6 +107,7 @@ def _other_writing(aligned: Aligned, correlation: np.ndarray) -> float:
         & ((light - dark).min(0) >= _INK_CONTRAST)
         & (ink_gaps.min(0) <= _SAME_PAPER)
         & (ink_gaps.max(0) <= _SAME_INK)
+        & (cv2.absdiff(*(cv2.blur(p, _LONG_WORD) for p in pictures)) < _SAME_SHADE)
         & (np.minimum(*strokes) >= _STROKE_DENSITY)
         & (cv2.blur(correlation, (_WINDOW[0], 1)) < _OTHER_WRITING)
     )

@@ -12,16 +12,19 @@ from vaeclip.copies.items import IMAGE, Items, Layout
 from vaeclip.copies.matching import Judge, Matches
 from vaeclip.copies.relations import Relation
 from vaeclip.copies.vectors import as_float32
+from vaeclip.copies.whitening import Whitening
 from vaeclip.copies.wording import count_wording
 from vaeclip.corpus.times import parse_times
 from vaeclip.features.sentences import MEANING, without_links
 from vaeclip.store.column_groups import PartReader
-from vaeclip.store.columns import present
+from vaeclip.store.columns import embedding_matrix, present
 from vaeclip.store.reader import Store
 from vaeclip.threads import cores, map_on_cores
 
 TEXT = "text_embedding"
 PICTURE = "picture"  # the cue of how well a post's picture shows the query's text
+WHITENED = "whitened"  # the cue that finds the query's picture inside screenshots and memes
+_PARTS_TO_WHITEN_BY = 4
 _FEWEST_CANDIDATES = 30  # by each cue
 _TYPICAL_TEXTS = 5000
 # For --earliest, posts that are this near are candidates in the order of their times, however many are nearer.
@@ -102,7 +105,7 @@ def _cosines(column: pa.ChunkedArray, vector: np.ndarray) -> np.ndarray:
 
 def _by_time(nearness: dict[str, np.ndarray], cells: pa.ChunkedArray) -> dict[str, np.ndarray]:
     """Look-alikes may be older than any copy, so there is one list for each degree of nearness."""
-    telling = [values for name, values in nearness.items() if name not in (PICTURE, TEXT)]
+    telling = [values for name, values in nearness.items() if name not in (PICTURE, TEXT, WHITENED)]
     nearest = np.fmax.reduce([np.zeros(len(cells)), *telling])
     rows, times = np.flatnonzero(nearest >= min(_NEAR_COSINES)), np.full(len(cells), np.nan)
     if len(rows):
@@ -118,7 +121,7 @@ def judge_candidates(
     items = Items(store.rows_at(rows, layout.columns, layout.groups), layout)
     judge = Judge(items, len(items), count_wording(found.typical_texts))
     everything = np.zeros(len(items), np.int64), np.arange(len(items))
-    matches = judge(post, judge.wording_of(post), [everything], cores())
+    matches = judge(judge.prepare(post), [everything], cores())
 
     # Posts that are no copies come in the order of their texts and of their pictures, taken in turns.
     by_text = np.where(matches.relations == Relation.CLAIM, matches.scores, np.nan)
@@ -147,11 +150,21 @@ def _reciprocal_ranks(values: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(values), 0, 1 / (_RANK_OFFSET + ranks))
 
 
-def query_of(post: pa.Table, key: str | None) -> Query:
+def query_of(store: Store, post: pa.Table, key: str | None) -> Query:
     """From one row like a store's. A text is sought among pictures only if it comes with no picture of its own."""
     row = post.to_pylist()[0]
     vectors = {name: np.array(row[name], np.float32) for name in (IMAGE, TEXT, MEANING) if row.get(name)}
     cues = {name: Cue(name, vector) for name, vector in vectors.items() if name != TEXT or MEANING not in vectors}
-    if TEXT in vectors and IMAGE not in vectors:
+    if IMAGE in vectors:
+        cues[WHITENED] = Cue(IMAGE, _whitening_of(store).for_plain_vectors(vectors[IMAGE]))
+    elif TEXT in vectors:
         cues[PICTURE] = Cue(IMAGE, vectors[TEXT])
     return Query(cues=cues, text=row["text"] if row["text_hash"] else None, image_hashes=row["image_hashes"], key=key)
+
+
+def _whitening_of(store: Store) -> Whitening:
+    """From the distinct images of a few parts, spread over the store."""
+    parts = store.parts[:: math.ceil(len(store.parts) / _PARTS_TO_WHITEN_BY)]
+    column = pa.concat_tables(store.read(part, [IMAGE]) for part in parts)[IMAGE]
+    vectors = embedding_matrix(column, store.width)[present(column)]
+    return Whitening(vectors, np.unique(vectors[:, :8], axis=0, return_index=True)[1])

@@ -14,7 +14,7 @@ _LISTS_A_ROOT = 3  # an inverted index has this many lists for each square root 
 _PROBED_LISTS = 64
 _SHORTLIST = 32  # found by their 4-bit codes, and then put in order by their true cosines
 _REACHED_BY_A_BONUS = 256  # only this many of the nearest can be lifted by one
-_ROWS_AT_ONCE = 8192
+ROWS_AT_ONCE = 8192
 _PAIRS_AT_ONCE = 256  # so that their vectors stay in the processor's cache
 
 
@@ -30,8 +30,8 @@ class VectorIndex:
             self.index.nprobe = _PROBED_LISTS
             self.index.cp.min_points_per_centroid = 1
             self.index.train(as_float32(vectors[rows[:: max(1, len(rows) // (30 * lists))]]))
-        for start in range(0, len(rows), _ROWS_AT_ONCE):
-            self.index.add(as_float32(vectors[rows[start : start + _ROWS_AT_ONCE]]))
+        for start in range(0, len(rows), ROWS_AT_ONCE):
+            self.index.add(as_float32(vectors[rows[start : start + ROWS_AT_ONCE]]))
 
     def nearest(self, queries: np.ndarray, k: int, bonus: Bonus | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of a query's position and a row, with at most `k` for each query."""

@@ -37,7 +37,7 @@ def search(store: storage.PathLike, out: storage.PathLike | None = None, **setti
     chosen.check_query()
     layout = _layout(opened, chosen)
     post = _stored_post(opened, layout, chosen.id) if chosen.id else _encoded_post(opened, layout, chosen)
-    query = query_of(post, post["key"][0].as_py())
+    query = query_of(opened, post, post["key"][0].as_py())
 
     scan = Scan(query, layout, len(opened.parts), chosen.top, by_time=chosen.earliest)
     found = _scan_store(opened, scan, chosen)
