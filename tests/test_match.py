@@ -19,6 +19,7 @@ import vaeclip
 from vaeclip import VaeclipError
 from vaeclip.copies import vectors
 from vaeclip.copies.multimap import Keyed, Multimap
+from vaeclip.copies.whitening import Whitening
 from vaeclip.corpus.times import parse_times
 
 MARKUP = "</p><script>alert(1)</script>"
@@ -247,6 +248,21 @@ def test_the_approximate_index_finds_what_exact_search_finds(monkeypatch):
     items, queries = ((each / np.linalg.norm(each, axis=1)[:, None]).astype(np.float16) for each in (items, queries))
     index = vectors.VectorIndex(items, np.arange(1, 2000, 2))
     assert not index.is_exact and (index.nearest(queries, 1)[1] == np.arange(1, 2000, 10)).mean() >= 0.98
+
+
+def test_after_whitening_a_screenshot_is_nearer_to_its_photo_than_to_other_screenshots():
+    rng = np.random.default_rng(0)
+    photos, app = rng.normal(size=(300, 64)), 1.5 * rng.normal(size=64)
+    known, screenshots = np.vstack([photos[:200], photos[200:] + app]), photos[:200] + app
+    known, screenshots = ((x / np.linalg.norm(x, axis=1)[:, None]).astype(np.float16) for x in (known, screenshots))
+    whitening = Whitening(known, np.arange(len(known)))
+
+    def share_found(scores):
+        return (scores.argmax(1) == np.arange(200)).mean()
+
+    assert share_found(screenshots @ known.T) < 0.2
+    assert share_found(whitening(screenshots) @ whitening(known).T) > 0.95
+    assert share_found(np.stack([known @ whitening.for_plain_vectors(each) for each in screenshots])) > 0.95
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 1))), st.lists(st.integers(0, 5)))

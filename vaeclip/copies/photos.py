@@ -31,9 +31,9 @@ _LEAST_AGREEMENT, _CLEAR_AGREEMENT = 0.5, 0.95
 # Writing is many upright strokes of strong contrast. Two texts in one style have the same darkest, lightest and mean
 # grey levels, and yet do not correlate.
 _STROKE_PIXELS, _SHORT_WORD, _LONG_WORD = 2, (15, 5), (31, 9)
-_INK_CONTRAST, _STROKE_DENSITY, _SAME_PAPER, _SAME_INK, _SAME_SHADE = 80, 25, 6, 40, 25  # grey levels
-_OTHER_WRITING = 0.5  # correlation
-_MOST_OTHER_WRITING = 0.002  # share of the common part
+_INK_CONTRAST, _STROKE_DENSITY, _SAME_PAPER, _SAME_INK, _SAME_SHADE = 80, 25, 6, 60, 18  # grey levels
+_OTHER_WRITING = 0.65  # correlation
+_MOST_OTHER_WRITING = 0.003  # share of the common part
 
 
 class Keypoints(NamedTuple):
