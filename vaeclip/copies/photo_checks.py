@@ -67,8 +67,9 @@ class PhotoChecker:
             ours = self._known_photos(
                 {other: item_rows[at] for (own, other), at in to_do.items() if theirs[own]}, threads
             )
-            sides = [(theirs[own], ours.get(other, [])) for own, other in to_do]
-            checks |= zip(to_do, map_in_order(_compare, sides, threads))
+            sides = {(own, other): (theirs[own], ours[other]) for own, other in to_do if theirs[own] and ours[other]}
+            checks |= dict.fromkeys(to_do, Check.UNREADABLE)
+            checks |= zip(sides, map_in_order(_compare, list(sides.values()), threads))
             failures.update(post_rows[at] for at in fresh if checks[pairs[at]] != Check.COPY)
         with self.lock:
             self.checks = self.checks if len(self.checks) < _REMEMBERED_PAIRS else {}
@@ -87,8 +88,6 @@ class PhotoChecker:
 
 
 def _compare(sides: tuple[list[Photo], list[Photo]]) -> Check:
-    if not all(sides):
-        return Check.UNREADABLE
     return Check.COPY if any(itertools.starmap(is_copy, itertools.product(*sides))) else Check.DIFFERENT
 
 
