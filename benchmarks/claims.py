@@ -15,6 +15,7 @@ import pandas as pd
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 import vaeclip
+from vaeclip.copies import vectors
 from vaeclip.features.sentences import MEANING, kept_sentence_group, without_links
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -29,10 +30,12 @@ quietly = contextlib.redirect_stdout(sys.stderr)
 
 
 def matches_with(known: pd.DataFrame, name: str) -> pd.DataFrame:
-    """Each variant starts from a copy of the full run's folder, so that no fact-check is encoded twice."""
+    """Each variant starts from a copy of the full run's folder, so that only the matching is done afresh."""
     known.to_csv(given.out / "factchecks.csv", index=False)
     if not (given.out / name).exists() and (given.out / "matches").exists():
         shutil.copytree(given.out / "matches", given.out / name)
+    for part in (given.out / name).glob("part-*"):
+        part.unlink()
     with quietly:
         vaeclip.match(store.url, given.out / "factchecks.csv", given.out / name, overwrite=True)
     return pd.read_parquet(given.out / name)
@@ -90,3 +93,9 @@ for split in given.splits:
     print(f"  Confirmed: {len(best)}, of which {right} are the labelled fact-check")
     without = matches_with(checks[~checks["id"].isin(set().union(*posts["right"]))], f"without-{split}")
     print(f"  Confirmed with their fact-checks removed: {posts['id'].isin(without.query('confirmed')['id']).sum()}")
+
+vectors.EXACT_UP_TO = 0
+best = [found.query("rank == 1").set_index("id")["known_id"] for found in (matches, matches_with(checks, "index"))]
+print(
+    f"\nThe approximate index keeps the best match of {best[0].eq(best[1]).mean():.1%} of all {len(tweets):,} tweets."
+)

@@ -24,10 +24,13 @@ from vaeclip.runtime.settings import RuntimeSettings
         (Step.COLUMNS, 1, 1, "head:6379", False),
         (Step.COLUMNS, 10**9, None, "", True),
         (Step.FINETUNE, 1, None, "", True),
+        (Step.MATCH, 10**9, None, "", False),
+        (Step.MATCH, 1, None, "head:6379", True),
     ],
 )
 def test_one_policy_places_every_step(monkeypatch, step, size, workers, cluster, on_ray):
     monkeypatch.setattr("vaeclip.runtime.session.this_node", lambda: None)
+    monkeypatch.setattr("vaeclip.runtime.placement.cores", lambda: 4)
     monkeypatch.setenv("RAY_ADDRESS", cluster)
     assert runs_on_ray(step, size, RuntimeSettings(workers=workers)) == on_ray
 

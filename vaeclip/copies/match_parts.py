@@ -22,7 +22,7 @@ from vaeclip.store.columns import first_values
 from vaeclip.store.derived import PartTask, summarise_matches_part
 from vaeclip.store.parts import read_part
 from vaeclip.store.resume import WrittenPart
-from vaeclip.threads import cores, map_on_cores
+from vaeclip.threads import map_on_cores
 
 MOST_MATCHES = 5
 _PATIENCE = 3
@@ -46,11 +46,9 @@ class MatchTask:
 
 
 class PartMatcher:
-    def __init__(self, matching: Matching, threads: int | None) -> None:
-        self.layout, self.threads = matching.posts, threads or cores()
-        if threads:
-            cv2.setNumThreads(threads)
-            faiss.omp_set_num_threads(threads)
+    def __init__(self, matching: Matching, threads: int) -> None:
+        self.layout, self.threads = matching.posts, threads
+        cv2.setNumThreads(threads)
         self.known = matching.known.read(matching.known_parts)
         pa.default_memory_pool().release_unused()
         self.judge = Judge(self.known, _PATIENCE)

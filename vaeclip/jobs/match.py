@@ -17,7 +17,7 @@ from vaeclip.manifest import MatchesManifest, MatchesPart
 from vaeclip.ownership import KNOWN_ITEMS
 from vaeclip.runtime import console
 from vaeclip.runtime.placement import Step, place
-from vaeclip.runtime.pools import Pool, in_bundles, map_tasks
+from vaeclip.runtime.pools import in_bundles, map_tasks, threaded_pool
 from vaeclip.runtime.tracking import tracked
 from vaeclip.store.derived import DerivedParts, PartTask, refuse_other_store, stamp_of, summarise_matches_part
 from vaeclip.store.outputs import Output, open_output
@@ -128,7 +128,7 @@ def write_matches(
             known_parts=list(map(known.reader, known.parts)),
             item_lists=item_lists if earlier_digest else None,
         )
-        pool = Pool(partial(PartMatcher, matching, 1 if placement.on_ray else None), size=settings.workers)
+        pool = threaded_pool(partial(PartMatcher, matching), placement)
         tasks = [MatchTask(task, earlier_matches(task)) for task in parts.tasks]
         posts_in = {task.name: task.rows for task in parts.tasks}
         with console.progress("match", rows, "posts") as advance:

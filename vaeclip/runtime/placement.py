@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from vaeclip.runtime import session
 from vaeclip.runtime.settings import RuntimeSettings
 from vaeclip.runtime.shared_paths import SharedPaths, check_shared_paths
+from vaeclip.threads import cores
 
 
 class Step(enum.Enum):
@@ -35,6 +36,7 @@ _SMALL_UP_TO = {
     Step.MATCH: 100_000,
     Step.SEARCH: 3_000_000,
 }
+MOST_CORES_A_WORKER = 4
 # These take little time when they are small, and are not what a user asks for workers for.
 _SIDE_STEPS = (Step.READ, Step.COLUMNS, Step.SENTENCES, Step.SEARCH)
 
@@ -53,7 +55,9 @@ def is_small(step: Step, size: float) -> bool:
 def runs_on_ray(step: Step, size: float, settings: RuntimeSettings) -> bool:
     if settings.workers == 0:
         return False
-    if not is_small(step, size):
+    # On a small machine, Ray would start one worker for all of matching, and only add its own memory.
+    needs_one_worker = step is Step.MATCH and cores() <= MOST_CORES_A_WORKER
+    if not is_small(step, size) and not needs_one_worker:
         return True
     return step not in _SIDE_STEPS and (settings.workers is not None or session.on_cluster())
 

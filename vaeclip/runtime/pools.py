@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 from vaeclip.errors import VaeclipError
 from vaeclip.runtime import capture, session
 from vaeclip.runtime.capacity import Capacity
-from vaeclip.runtime.placement import Placement
+from vaeclip.runtime.placement import MOST_CORES_A_WORKER, Placement
 from vaeclip.runtime.shared_paths import SharedPaths
 from vaeclip.threads import cores
 
 T = TypeVar("T")
 Worker = Callable[[Any], Any]  # a task -> its result
 
-_MOST_CORES_AN_ENCODER = 4
 _CALLS_AT_ONCE_ON_A_GPU = 3  # while one task has the GPU, others are received, tokenised and written
 _MOST_PARTS_A_TASK = 8
 
@@ -33,18 +32,24 @@ class Pool:
 
 def encoder_pool(build: Callable[[str, int], Worker], placement: Placement) -> Pool:
     """Workers that hold an encoder: one a GPU, or one for every few cores. `build` takes the device and the threads."""
-    settings = placement.settings
-    if not placement.on_ray:
-        return Pool(partial(build, Capacity.of_this_process().device(settings.device), cores()))
-    capacity = Capacity.of_ray()
-    if capacity.device(settings.device) == "cuda":
+    capacity = Capacity.of_ray() if placement.on_ray else Capacity.of_this_process()
+    device = capacity.device(placement.settings.device)
+    if placement.on_ray and device == "cuda":
         # These reserve no CPU, so that decoders, however many, cannot crowd them out.
-        return Pool(partial(build, "cuda", 1), cpus=0, gpus=1, size=settings.workers)
+        return Pool(partial(build, "cuda", 1), cpus=0, gpus=1, size=placement.settings.workers)
+    return threaded_pool(partial(build, device), placement)
+
+
+def threaded_pool(build: Callable[[int], Worker], placement: Placement) -> Pool:
+    """Workers whose threads share something large, such as weights or an index. `build` takes the threads."""
+    if not placement.on_ray:
+        return Pool(partial(build, cores()))
+    capacity, workers = Capacity.of_ray(), placement.settings.workers
     node = capacity.smallest_node
-    most = min(_MOST_CORES_AN_ENCODER, node, capacity.cpus // (settings.workers or 1))
-    # Several threads share one copy of the weights. Take the number that leaves the fewest of a node's cores idle.
+    most = min(MOST_CORES_A_WORKER, node, capacity.cpus // (workers or 1))
+    # Take the number that leaves the fewest of a node's cores idle.
     threads = min(range(most, 1, -1), key=lambda threads: node % threads, default=1)
-    return Pool(partial(build, "cpu", threads), cpus=threads, size=settings.workers)
+    return Pool(partial(build, threads), cpus=threads, size=workers)
 
 
 def in_bundles(parts: list[T], placement: Placement) -> list[list[T]]:
