@@ -60,6 +60,8 @@ class PhotoChecker:
         ranks = ranks_in_runs(post_rows)
         for rank in range(ranks.max() + 1):
             positions = [at for at in np.flatnonzero(ranks == rank) if failures[post_rows[at]] < self.patience]
+            if not positions:
+                break
             fresh = [at for at in positions if rank == 0 or pairs[at] != pairs[at - 1]]  # else the same files again
             checks |= {pairs[at]: check for at in fresh if (check := self.checks.get(pairs[at]))}
             to_do = {pairs[at]: at for at in fresh if pairs[at] not in checks}
