@@ -1,5 +1,6 @@
 """`vaeclip search`: a store and one image, text or post -> the posts that are most like it."""
 
+import functools
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,8 @@ from vaeclip.store.writer import writing
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from vaeclip.features.in_memory import InMemoryEncoder
 
 _PRINTED_CHARACTERS = 90
 
@@ -85,9 +88,7 @@ def _encoded_post(store: Store, layout: Layout, settings: SearchSettings) -> pa.
     image = storage.absolute(settings.image) if settings.image else None
     if image and (storage.info(image) or {}).get("type") != "file":
         raise VaeclipError(f"--image {image} is not a file.")
-    from vaeclip.features.in_memory import InMemoryEncoder
-
-    encode = InMemoryEncoder(settings.encoder or store.encoder.name, store.encoder.weights, store.manifest.precision[0])
+    encode = _encoder(settings.encoder or store.encoder.name, store.encoder.weights, store.manifest.precision[0])
     (post,) = encode([(settings.text, image)])
     if not post["text_hash"][0].is_valid and not post["image_embedding"][0].is_valid:
         raise VaeclipError(f"There is nothing to search for: the query's status is {post['status'][0]}.")
@@ -95,6 +96,14 @@ def _encoded_post(store: Store, layout: Layout, settings: SearchSettings) -> pa.
         post = post.append_column(name, pa.nulls(1, pa.string()))
     post = post.append_column("images", pa.array([[image] if image else []], pa.list_(pa.string())))
     return with_group_columns(post, layout.groups)
+
+
+@functools.lru_cache(1)
+def _encoder(name: str, weights: str, precision: str) -> "InMemoryEncoder":
+    """It is kept for a program's next query."""
+    from vaeclip.features.in_memory import InMemoryEncoder
+
+    return InMemoryEncoder(name, weights, precision)
 
 
 def _scan_store(store: Store, scan: Scan, settings: SearchSettings) -> Found:
