@@ -39,10 +39,10 @@ def write_part(url: str, table: pa.Table) -> str:
 def read_part(url: str, columns: list[str] | None = None, checksum: str | None = None) -> pa.Table:
     """The pages that are read are checked against their own checksums.
 
-    Embeddings are nearly all of a part. So a read that includes both checks the whole file against `checksum`, which
+    Embeddings are nearly all of a part. So a read that includes them checks the whole file against `checksum`, which
     is faster than checking its pages and also notices a part that has been replaced.
     """
-    whole = checksum is not None and (columns is None or set(EMBEDDINGS).issubset(columns))
+    whole = checksum is not None and (columns is None or not set(EMBEDDINGS).isdisjoint(columns))
     try:
         with pa.OSFile(url) if storage.is_local(url) else storage.stream(url) as file:
             source = _read_whole(url, file, checksum) if whole else file
