@@ -1,6 +1,7 @@
 """Flags in, one job call out."""
 
 import argparse
+import gc
 import typing
 from dataclasses import dataclass
 
@@ -150,3 +151,4 @@ def main() -> None:
 
     with capture_logs(name):
         getattr(vaeclip, name)(*inputs, **given)
+    gc.freeze()  # or Python spends seconds on collecting torch's and transformers' objects as it exits
