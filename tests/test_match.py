@@ -245,16 +245,24 @@ def test_the_approximate_index_finds_what_exact_search_finds(monkeypatch):
     rng = np.random.default_rng(0)
     items = rng.normal(size=(2000, 32))
     queries = items[1::10] + rng.normal(size=(200, 32)) / 3
-    items, queries = ((each / np.linalg.norm(each, axis=1)[:, None]).astype(np.float16) for each in (items, queries))
+    items, queries = ((each / np.linalg.norm(each, axis=1)[:, None]).astype(np.float32) for each in (items, queries))
     index = vectors.VectorIndex(items, np.arange(1, 2000, 2))
     assert not index.is_exact and (index.nearest(queries, 1)[1] == np.arange(1, 2000, 10)).mean() >= 0.98
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4))))
+def test_pair_cosines_are_those_of_numpy_whatever_the_arrays_layout(pairs):
+    first, second = np.random.default_rng(0).normal(size=(2, 7, 5)).transpose(0, 2, 1)
+    rows = np.array(pairs, np.int32).reshape(-1, 2).T
+    wanted = np.vecdot(first[rows[0]], second[rows[1]])
+    np.testing.assert_allclose(vectors.pair_cosines(first, second, *rows), wanted, atol=1e-5)
 
 
 def test_after_whitening_a_screenshot_is_nearer_to_its_photo_than_to_other_screenshots():
     rng = np.random.default_rng(0)
     photos, app = rng.normal(size=(300, 64)), 1.5 * rng.normal(size=64)
     known, screenshots = np.vstack([photos[:200], photos[200:] + app]), photos[:200] + app
-    known, screenshots = ((x / np.linalg.norm(x, axis=1)[:, None]).astype(np.float16) for x in (known, screenshots))
+    known, screenshots = ((x / np.linalg.norm(x, axis=1)[:, None]).astype(np.float32) for x in (known, screenshots))
     whitening = Whitening(known, np.arange(len(known)))
 
     def share_found(scores):

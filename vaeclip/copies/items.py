@@ -9,6 +9,7 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 
 from vaeclip.copies.lookup import Fingerprints
+from vaeclip.copies.vectors import as_float32
 from vaeclip.copies.wording import count_wording
 from vaeclip.corpus.times import parse_times, times_in_texts
 from vaeclip.features.fingerprints import FINGERPRINTS, LOOKUP_COLUMNS
@@ -53,7 +54,7 @@ class Layout:
 class Items:
     def __init__(self, table: pa.Table, layout: Layout) -> None:
         self.layout = layout
-        self.vectors = {name: embedding_matrix(table[name], width) for name, width in layout.widths.items()}
+        self.vectors = {name: as_float32(embedding_matrix(table[name], width)) for name, width in layout.widths.items()}
         self.has_vector = {name: present(table[name]) for name in self.vectors}
         self.table = table.drop_columns(list(self.vectors)).combine_chunks()
         self.fingerprints = Fingerprints(self.table)

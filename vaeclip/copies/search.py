@@ -130,7 +130,7 @@ def judge_candidates(
         by_text = np.where(has_phrase, 1 + matches.scores, by_text)
     by_picture = np.full(len(items), np.nan)
     if cue := query.cues.get(IMAGE) or query.cues.get(PICTURE):
-        by_picture = np.where(items.has_vector[IMAGE], as_float32(items.vectors[IMAGE]) @ cue.vector, np.nan)
+        by_picture = np.where(items.has_vector[IMAGE], items.vectors[IMAGE] @ cue.vector, np.nan)
     by_text, by_picture = (
         _reciprocal_ranks(np.where(matches.confirmed, np.nan, each)) for each in (by_text, by_picture)
     )
@@ -166,5 +166,5 @@ def _whitening_of(store: Store) -> Whitening:
     """From the distinct images of a few parts, spread over the store."""
     parts = store.parts[:: math.ceil(len(store.parts) / _PARTS_TO_WHITEN_BY)]
     column = pa.concat_tables(store.read(part, [IMAGE]) for part in parts)[IMAGE]
-    vectors = embedding_matrix(column, store.width)[present(column)]
+    vectors = as_float32(embedding_matrix(column, store.width)[present(column)])
     return Whitening(vectors, np.unique(vectors[:, :8], axis=0, return_index=True)[1])

@@ -14,13 +14,12 @@ _LISTS_A_ROOT = 3  # an inverted index has this many lists for each square root 
 _PROBED_LISTS = 64
 _SHORTLIST = 32  # found by their 4-bit codes, and then put in order by their true cosines
 _REACHED_BY_A_BONUS = 256  # only this many of the nearest can be lifted by one
-ROWS_AT_ONCE = 8192
-_PAIRS_AT_ONCE = 256  # so that their vectors stay in the processor's cache
+_ROWS_AT_ONCE = 8192
 
 
 class VectorIndex:
     def __init__(self, vectors: np.ndarray, rows: np.ndarray) -> None:
-        """Only these `rows` of the float16 `vectors` can be found."""
+        """Only these `rows` of `vectors` can be found."""
         self.vectors, self.rows, width = vectors, rows, vectors.shape[1]
         self.is_exact = len(rows) <= EXACT_UP_TO
         self.index = faiss.IndexFlatL2(width)
@@ -29,16 +28,16 @@ class VectorIndex:
             self.index = faiss.index_factory(width, f"IVF{lists},PQ{width // math.gcd(width, 4)}x4fs")
             self.index.nprobe = _PROBED_LISTS
             self.index.cp.min_points_per_centroid = 1
-            self.index.train(as_float32(vectors[rows[:: max(1, len(rows) // (30 * lists))]]))
-        for start in range(0, len(rows), ROWS_AT_ONCE):
-            self.index.add(as_float32(vectors[rows[start : start + ROWS_AT_ONCE]]))
+            self.index.train(vectors[rows[:: max(1, len(rows) // (30 * lists))]])
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            self.index.add(vectors[rows[start : start + _ROWS_AT_ONCE]])
 
     def nearest(self, queries: np.ndarray, k: int, bonus: Bonus | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of a query's position and a row, with at most `k` for each query."""
         if not len(self.rows):
             return self.rows, self.rows
         shortlist = k if self.is_exact else _SHORTLIST
-        distances, found = self.index.search(as_float32(queries), _REACHED_BY_A_BONUS if bonus else shortlist)
+        distances, found = self.index.search(queries, _REACHED_BY_A_BONUS if bonus else shortlist)
         positions = np.arange(len(queries))[:, None]
 
         def best(cosines: np.ndarray, found: np.ndarray, most: int) -> np.ndarray:
@@ -54,11 +53,12 @@ class VectorIndex:
 
 
 def pair_cosines(first: np.ndarray, second: np.ndarray, first_rows: np.ndarray, second_rows: np.ndarray) -> np.ndarray:
-    """One cosine for each pair of rows of two float16 matrices. The first should be the small one."""
-    cosines, first = np.empty(len(first_rows), np.float32), as_float32(first)
-    for start in range(0, len(cosines), _PAIRS_AT_ONCE):
-        pairs = slice(start, start + _PAIRS_AT_ONCE)
-        cosines[pairs] = np.vecdot(first[first_rows[pairs]], as_float32(second[second_rows[pairs]]))
+    """One cosine for each pair of rows of two matrices. faiss takes bare pointers, and copies no row."""
+    first, second = (np.ascontiguousarray(vectors, np.float32) for vectors in (first, second))
+    first_rows, second_rows = (np.ascontiguousarray(rows, np.int64) for rows in (first_rows, second_rows))
+    cosines = np.empty(len(first_rows), np.float32)
+    pointers = map(faiss.swig_ptr, (first, first_rows, second, second_rows, cosines))
+    faiss.pairwise_indexed_inner_product(first.shape[1], len(cosines), *pointers)
     return cosines
 
 

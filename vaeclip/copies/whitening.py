@@ -6,25 +6,21 @@ is nearest to the photo that it shows.
 
 import numpy as np
 
-from vaeclip.copies.vectors import ROWS_AT_ONCE, as_float32
-
 _MOST_TO_FIT = 10_000
 
 
 class Whitening:
     def __init__(self, vectors: np.ndarray, rows: np.ndarray) -> None:
-        """These `rows` of the float16 unit `vectors` show what is common. There may be any number, or none."""
-        sample, width = as_float32(vectors[rows[:: 1 + len(rows) // _MOST_TO_FIT]]), vectors.shape[1]
+        """These `rows` of the unit `vectors` show what is common. There may be any number, or none."""
+        sample, width = vectors[rows[:: 1 + len(rows) // _MOST_TO_FIT]], vectors.shape[1]
         variances, directions = np.linalg.eigh(sample.T @ sample / max(len(sample), 1))
         # Adding the mean variance keeps a direction that the sample happens to lack from outweighing the rest.
         self.matrix = directions / np.sqrt(variances + 1 / width)
 
     def __call__(self, vectors: np.ndarray) -> np.ndarray:
-        """Unit vectors in float16. A row of zeros stays so."""
-        whitened = np.empty_like(vectors)
-        for start in range(0, len(vectors), ROWS_AT_ONCE):
-            some = as_float32(vectors[start : start + ROWS_AT_ONCE]) @ self.matrix
-            whitened[start : start + ROWS_AT_ONCE] = some / np.linalg.norm(some, axis=1, keepdims=True).clip(1e-6)
+        """Unit vectors. A row of zeros stays so."""
+        whitened = vectors @ self.matrix
+        whitened /= np.sqrt(np.vecdot(whitened, whitened)).clip(1e-6)[:, None]
         return whitened
 
     def for_plain_vectors(self, query: np.ndarray) -> np.ndarray:
