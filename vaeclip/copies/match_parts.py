@@ -61,6 +61,10 @@ class PartMatcher:
             self.row_of_earlier_key = dict(zip(before["key"].to_pylist(), rows_now.to_pylist()))
 
     def __call__(self, tasks: list[MatchTask]) -> list[WrittenPart[MatchesPart]]:
+        if not all(task.earlier for task in tasks):
+            # Here all the cores can train the index. Inside a part's thread, one would.
+            faiss.omp_set_num_threads(self.threads)
+            self._index(only_new=False)
         threads_a_part = max(1, self.threads // len(tasks))
         return map_on_cores(partial(self._match, threads_a_part), tasks, self.threads)
 
